@@ -1,0 +1,5 @@
+import sys
+
+from wagid.cli.main import main
+
+sys.exit(main())

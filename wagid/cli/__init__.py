@@ -1,0 +1,1 @@
+"""The `wagid` command: one module for each subcommand."""

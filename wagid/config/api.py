@@ -1,0 +1,7 @@
+"""Settings of the node's HTTPS API and of logging."""
+
+from wagid.config.fields import Settings
+
+
+class ApiSettings(Settings):
+    pass

@@ -1,0 +1,112 @@
+"""Turns flags, environment variables and the configuration file into a Config."""
+
+import argparse
+import difflib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_origin
+
+from pydantic import ValidationError
+from pydantic.alias_generators import to_camel
+from pydantic.fields import FieldInfo
+
+from wagid.config import Config
+from wagid.config.fields import Also, Reloadable, default_dir
+from wagid.errors import WagidError
+from wagid.host import documents
+
+# A setting's value, and where it was given.
+_Given = tuple[str, Any, str]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def also(field: FieldInfo) -> Also:
+    return next((item for item in field.metadata if isinstance(item, Also)), Also())
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Add `--config` and a flag for each setting."""
+    parser.add_argument(
+        "--config", type=Path, metavar="FILE", help="Settings (default: /etc/wagid/config.yaml if present)"
+    )
+    for name, field in Config.model_fields.items():
+        options: dict[str, Any] = {"metavar": "VALUE"}
+        if field.annotation is bool:
+            options = {"nargs": "?", "const": True, "metavar": "BOOL"}
+        elif get_origin(field.annotation) in (tuple, dict):
+            options["action"] = "append"
+        default = "" if field.default_factory or not field.default else f" (default: {field.default})"
+        parser.add_argument(
+            flag(name),
+            *also(field).flags,
+            dest=name,
+            default=argparse.SUPPRESS,
+            help=f"{field.description}{default}".replace("%", "%%"),
+            **options,
+        )
+
+
+def load(arguments: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> Config:
+    """The settings now in force for these parsed flags. Raises WagidError naming each bad one."""
+    values: dict[str, Any] = {}
+    sources: dict[str, str] = {}
+    for name, value, source in (*_from_file(arguments.config), *_from_process(arguments, environ)):
+        values[name], sources[name] = value, source
+    try:
+        return Config.model_validate(values, by_alias=False, by_name=True)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            if problem["type"] != "default_factory_not_called":
+                name = str(problem["loc"][0]) if problem["loc"] else ""
+                source = sources.get(name, flag(name) if name else "settings")
+                problems.append(f"{source}: {problem['msg'].removeprefix('Value error, ')}")
+        raise WagidError("\n".join(problems)) from None
+
+
+def reloaded(old: Config, new: Config) -> tuple[Config, list[str]]:
+    """`old` with the reloadable settings of `new`, and the keys whose change needs a restart."""
+    changed = [name for name in Config.model_fields if getattr(old, name) != getattr(new, name)]
+    live = [name for name in changed if Reloadable in Config.model_fields[name].metadata]
+    merged = old.model_copy(update={name: getattr(new, name) for name in live})
+    return merged, [to_camel(name) for name in changed if name not in live]
+
+
+def _from_process(arguments: argparse.Namespace, environ: Mapping[str, str]) -> Iterator[_Given]:
+    for name, field in Config.model_fields.items():
+        for variable in (also(field).env, f"WAGID_{name.upper()}"):
+            # Kubernetes sets WAGID_PORT=tcp://... wherever a Service is called wagid.
+            if variable and environ.get(variable) and not environ[variable].startswith("tcp://"):
+                yield name, environ[variable], f"${variable}"
+        if hasattr(arguments, name):
+            yield name, getattr(arguments, name), flag(name)
+
+
+def _from_file(path: Path | None) -> Iterator[_Given]:
+    if path is None:
+        path = default_dir("/etc/wagid", "CONFIG") / "config.yaml"
+        if not path.exists():
+            return
+    names = {
+        key: name
+        for name, field in Config.model_fields.items()
+        for key in (to_camel(name), *also(field).keys)
+    }
+    seen = set()
+    for document in documents.read(path):
+        if not isinstance(document, dict):
+            raise WagidError(f"{path}: expected lines of the form `key: value`")
+        for key, value in document.items():
+            if key not in names:
+                spelt = {known.lower(): known for known in names}
+                nearest = difflib.get_close_matches(str(key).lower(), spelt, n=1, cutoff=0)[0]
+                raise WagidError(f"{path}: unknown key {key!r}; did you mean {spelt[nearest]!r}?")
+            if names[key] in seen:
+                raise WagidError(f"{path}: {key} is given twice")
+            seen.add(names[key])
+            if value is not None:
+                yield names[key], value, f"{path}: {key}"

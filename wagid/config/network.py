@@ -1,0 +1,7 @@
+"""Settings of pod networking."""
+
+from wagid.config.fields import Settings
+
+
+class NetworkSettings(Settings):
+    pass

@@ -1,0 +1,68 @@
+"""Settings that every part of the node shares."""
+
+import os
+import socket
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from wagid.config.fields import Also, Location, Names, Reloadable, Seconds, Settings, default_dir
+
+
+def _run_dir(settings: dict[str, Any]) -> Path:
+    data_dir: Path = settings["data_dir"]
+    if data_dir != default_dir("/var/lib/wagid", "DATA"):
+        return data_dir / "run"
+    if os.geteuid() == 0:
+        return Path("/run/wagid")
+    runtime = os.environ.get("XDG_RUNTIME_DIR")
+    return Path(runtime, "wagid") if runtime else data_dir / "run"
+
+
+class NodeSettings(Settings):
+    hostname: Annotated[str, Also(env="KRUSTLET_HOSTNAME")] = Field(
+        default_factory=socket.gethostname, description="This host's name (default: the system's)"
+    )
+    node_name: Annotated[str, Also(env="KRUSTLET_NODE_NAME")] = Field(
+        default_factory=lambda settings: settings["hostname"].lower(),
+        pattern=r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$",
+        description="The Node's name (default: the host name in lower case)",
+    )
+    node_ip: Annotated[Names, Also(env="KRUSTLET_NODE_IP", flags=("-n",), keys=("nodeIP",))] = Field(
+        (), description="The node's address, or one of each family (default: that of the default route)"
+    )
+    addr: Annotated[str, Also(env="KRUSTLET_ADDRESS", flags=("-a",), keys=("listenerAddress",))] = Field(
+        "0.0.0.0", description="Where the node's HTTPS API listens"
+    )
+    port: Annotated[int, Also(env="KRUSTLET_PORT", flags=("-p",), keys=("listenerPort",))] = Field(
+        10250, ge=1, le=65535, description="The port of the node's HTTPS API"
+    )
+    data_dir: Annotated[Location, Also(env="KRUSTLET_DATA_DIR")] = Field(
+        default_factory=lambda: default_dir("/var/lib/wagid", "DATA"),
+        description="State, images and compiled code (default: /var/lib/wagid)",
+    )
+    run_dir: Location = Field(
+        default_factory=_run_dir,
+        description="Secrets and the local socket (default: /run/wagid, or `run` in a chosen data directory)",
+    )
+    manifests_dir: Location = Field(
+        default_factory=lambda: default_dir("/etc/wagid/manifests", "CONFIG", "manifests"),
+        description="Static pod manifests (default: /etc/wagid/manifests)",
+    )
+    hooks_dir: Location = Field(
+        default_factory=lambda: default_dir("/etc/wagid/hooks", "CONFIG", "hooks"),
+        description="Drop-in hooks (default: /etc/wagid/hooks)",
+    )
+    runtime: str = Field("wasm", description="The runtime that shapes the Node and runs pods by default")
+    runtime_config: Location | None = Field(None, description="That runtime's own configuration file")
+    node_arch: str = Field(
+        "wasm32-wagi", description="Architecture in the Wasm node's labels and taints, such as wasm32-wasi"
+    )
+    max_pods: Annotated[int, Also(env="MAX_PODS"), Reloadable] = Field(
+        1000, ge=1, description="How many pods the node takes"
+    )
+    backoff_first: Annotated[Seconds, Reloadable] = Field(
+        10, gt=0, description="First delay after a crash or a failed pull; it doubles each time"
+    )
+    backoff_limit: Annotated[Seconds, Reloadable] = Field(300, gt=0, description="Longest such delay")

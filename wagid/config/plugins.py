@@ -1,0 +1,7 @@
+"""Settings for hosting kubelet plugins."""
+
+from wagid.config.fields import Settings
+
+
+class PluginSettings(Settings):
+    pass

@@ -1,0 +1,7 @@
+"""Settings of pod volumes."""
+
+from wagid.config.fields import Settings
+
+
+class VolumeSettings(Settings):
+    pass

@@ -1,0 +1,1 @@
+"""What runtimes and device backends implement. Import these names from `wagid.hookspecs`."""

@@ -1,0 +1,226 @@
+"""The contract between the pod state machine and a runtime.
+
+The machine decides what runs when: order, restarts, probes, back-off and status. A runtime runs what it
+is handed, one `Launch` at a time, and says what happened.
+"""
+
+import enum
+import socket
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from wagid.config import Config
+from wagid.errors import Unsupported
+from wagid.model import DeviceNode, Image, Json, Mount, Pod, Stream, Usage
+
+
+class Step(enum.Enum):
+    """Work that the node does for a pod before its runtime is called."""
+
+    RESOURCES = "resources"  # Devices and resource claims.
+    NETWORK = "network"  # A pod IP on this host, and host ports.
+    IMAGES = "images"  # Wasm images, pulled to this host.
+    VOLUMES = "volumes"  # Volumes, as directories on this host.
+
+
+@dataclass(frozen=True, slots=True)
+class RuntimeContext:
+    """What a runtime is told when it is opened."""
+
+    node_name: str
+    state_dir: Path  # The runtime's own; it survives restarts.
+    config_file: Path | None  # `--runtime-config`, for the runtime that `--runtime` names.
+    config: Config
+
+
+@dataclass(frozen=True, slots=True)
+class NodeShape:
+    """How the runtime named by `--runtime` wants the Node to look. Whatever is left out is the host's."""
+
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: Sequence[Json] = ()
+    # Quantities by resource name. When given, it replaces the host's capacity and pressure conditions.
+    capacity: Mapping[str, str] | None = None
+    # Each has `type`, `status`, `reason` and `message`, and replaces the node's condition of that type.
+    conditions: Sequence[Json] = ()
+    node_info: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Container:
+    """One container with every reference resolved. Fields of a step that the runtime skips are empty."""
+
+    name: str
+    kind: Literal["init", "sidecar", "app"]
+    spec: Json  # As in the Pod.
+    command: tuple[str, ...] = ()  # The spec's, with `$(VAR)` expanded.
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    secret_env: frozenset[str] = frozenset()  # Names in `env` whose value came, even in part, from a Secret.
+    image: Image | None = None
+    mounts: tuple[Mount, ...] = ()
+    devices: tuple[DeviceNode, ...] = ()
+    memory_limit: int | None = None  # Bytes.
+    cpu_limit: float | None = None  # Cores.
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """A request to end a launch."""
+
+    grace: float  # Seconds until it must be killed.
+    # The next launch of this container follows at once, so a server may keep answering until then.
+    replaced: bool = False
+
+
+class Launch(ABC):
+    """One attempt to run some containers of a pod, and the way to report on it.
+
+    Its methods may be called from any thread or event loop. Those that are not coroutines never block.
+    """
+
+    id: str  # Unique to this attempt and the same after a daemon restart: at most 64 of [a-z0-9-].
+    pod: Pod
+    containers: Sequence[Container]  # One, or for a `whole_pod` runtime all of them, init containers first.
+    attempt: int  # Counts from 0.
+    # The daemon restarted while this launch was under way: find it again rather than start it twice.
+    resumed: bool
+    saved: Json  # What `save` last stored.
+
+    @property
+    def container(self) -> Container:
+        """The only container, for a runtime that is not `whole_pod`."""
+        return self.containers[0]
+
+    @abstractmethod
+    def waiting(self, container: str, reason: str, message: str = "") -> None:
+        """The container has not started yet, and why."""
+
+    @abstractmethod
+    def running(self, container: str, *, ready: bool = True, at: float | None = None) -> None:
+        """The container runs. It may be said again to change `ready`; probes must agree too."""
+
+    @abstractmethod
+    def exited(
+        self, container: str, code: int, reason: str = "", message: str = "", *, at: float | None = None
+    ) -> None:
+        """The container ended. The reason defaults to `Completed` or `Error`."""
+
+    @abstractmethod
+    def set_ips(self, ips: Sequence[str]) -> None:
+        """The pod's addresses, for a runtime that skips `Step.NETWORK`."""
+
+    @abstractmethod
+    def event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        """Record an Event on the pod."""
+
+    @abstractmethod
+    def log(self, container: str, data: bytes, stream: Stream = "stdout") -> None:
+        """Add output to the container's log. It need not be whole lines."""
+
+    @abstractmethod
+    async def save(self, data: Json) -> None:
+        """Checkpoint some JSON with the pod, and return once it is on disk. It must hold no secret."""
+
+    @abstractmethod
+    async def listen(self, port: int, host: str | None = None) -> Sequence[socket.socket]:
+        """The pod's listening sockets for a port (needs `Step.NETWORK`), or one on the node's `host`.
+
+        The node owns them: they outlive this launch, and are closed when the pod ends. Do not close them.
+        """
+
+    @abstractmethod
+    async def stop_requested(self) -> Stop:
+        """Wait until this launch has to end."""
+
+
+@dataclass(frozen=True, slots=True)
+class Exec:
+    """A one-off run beside a container: `kubectl exec` or an exec probe."""
+
+    args: Sequence[str]
+    stdin: AsyncIterator[bytes] | None
+    write: Callable[[Stream, bytes], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class LogQuery:
+    """The options of `kubectl logs` that select lines."""
+
+    follow: bool = False
+    tail: int | None = None
+    since: float | None = None  # Epoch seconds.
+
+
+@dataclass(frozen=True, slots=True)
+class LogLine:
+    time: float  # Epoch seconds.
+    text: bytes  # With its newline.
+
+
+class Runtime(ABC):
+    """Runs pods. Only `name` and `run` are required. No method may block its event loop."""
+
+    name: str  # For `--runtime`, and the RuntimeClass handler that picks it.
+    needs: frozenset[Step] = frozenset()
+    # The runtime starts all of a pod's containers as one unit and orders them itself. `restartPolicy`
+    # then applies to the unit, and the node runs no probes or lifecycle hooks.
+    whole_pod: bool = False
+
+    async def open(self, context: RuntimeContext) -> None:  # noqa: B027
+        """Called once, before anything else. Raise WagidError for a bad configuration."""
+
+    async def shape_node(self) -> NodeShape:
+        """Called at start and then every few seconds, on the runtime that `--runtime` names."""
+        return NodeShape()
+
+    async def validate(self, pod: Pod) -> Sequence[str]:
+        """Raise Refused for a pod that cannot run. Return a sentence for each field that is not honoured."""
+        return ()
+
+    async def prepare(self, launch: Launch) -> None:  # noqa: B027
+        """Slow work that starts nothing, such as compiling. A launch that it replaces still runs meanwhile.
+
+        If it raises, the containers wait with CreateContainerError and it is tried again with back-off.
+        """
+
+    @abstractmethod
+    async def run(self, launch: Launch) -> None:
+        """Start the containers, report on them, and return when all have ended.
+
+        End them when `launch.stop_requested()` returns. Cancellation means that the daemon is going away:
+        leave running whatever can outlive it, and expect the same launch again with `resumed` set.
+        If it raises, containers that have not ended count as failed (StartError) under `restartPolicy`.
+        """
+
+    async def release(self, pod: Pod) -> None:  # noqa: B027
+        """Free whatever is left of a pod that has no launch any more. Called again if it raises."""
+
+    async def adopt(self, pod_uids: frozenset[str]) -> None:  # noqa: B027
+        """Called once after start, when the node knows all its pods: stop anything left that is not theirs.
+
+        Pods that arrive later are launched meanwhile, so spare what `run` has been given.
+        """
+
+    def logs(
+        self, launch_id: str, saved: Json, container: str, query: LogQuery
+    ) -> AsyncIterator[LogLine] | None:
+        """The log of a launch, present or past, or None to serve what `launch.log` was given."""
+        return None
+
+    async def exec(self, launch: Launch, container: str, request: Exec) -> int:
+        """Run something beside a running container and return its exit code. Cancellation ends it."""
+        raise Unsupported(f"the {self.name} runtime does not support exec")
+
+    async def usage(self) -> Mapping[tuple[str, str], Usage]:
+        """What running containers have used, by launch id and container name."""
+        return {}
+
+    async def reload(self, config: Config) -> None:  # noqa: B027
+        """The configuration was read again."""
+
+    async def close(self) -> None:  # noqa: B027
+        """The daemon is going away, and every `run` has been cancelled."""

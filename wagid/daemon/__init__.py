@@ -1,0 +1,1 @@
+"""Wiring only: one module for each part of the node, and `main` to start them in order."""

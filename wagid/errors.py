@@ -1,0 +1,17 @@
+"""The errors that are meant for people. Anything else that escapes is a bug and keeps its traceback."""
+
+
+class WagidError(Exception):
+    """A failure whose message names the cause and can be shown as it is. It never holds a secret."""
+
+
+class Refused(WagidError):
+    """This node will not run the pod, and trying again cannot help. The pod fails with `reason`."""
+
+    def __init__(self, message: str, reason: str = "Refused") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Unsupported(WagidError):
+    """The runtime lacks the operation that was asked of it."""

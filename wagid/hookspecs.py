@@ -1,0 +1,71 @@
+"""The public plugin API: everything a hook file needs is imported from here.
+
+Hooks are synchronous and return objects; the objects do the work.
+"""
+
+from collections.abc import Iterable
+
+import pluggy
+
+from wagid.contracts.devices import DeviceBackend
+from wagid.contracts.runtime import (
+    Container,
+    Exec,
+    Launch,
+    LogLine,
+    LogQuery,
+    NodeShape,
+    Runtime,
+    RuntimeContext,
+    Step,
+    Stop,
+)
+from wagid.errors import Refused, Unsupported, WagidError
+from wagid.model import DeviceNode, Image, Json, Mount, Pod, Usage
+
+__all__ = [
+    "Container",
+    "DeviceBackend",
+    "DeviceNode",
+    "Exec",
+    "Image",
+    "Json",
+    "Launch",
+    "LogLine",
+    "LogQuery",
+    "Mount",
+    "NodeShape",
+    "Pod",
+    "Refused",
+    "Runtime",
+    "RuntimeContext",
+    "Step",
+    "Stop",
+    "Unsupported",
+    "Usage",
+    "WagidError",
+    "hookimpl",
+]
+
+hookimpl = pluggy.HookimplMarker("wagid")
+_hookspec = pluggy.HookspecMarker("wagid")
+
+
+@_hookspec
+def wagid_runtimes() -> Iterable[Runtime] | None:
+    """Return the runtimes that this plugin offers. Each is opened when it is first needed."""
+
+
+@_hookspec
+def wagid_device_backends() -> Iterable[DeviceBackend] | None:
+    """Return the device backends that this plugin offers."""
+
+
+@_hookspec
+def wagid_admit_pod(pod: Pod) -> str | None:
+    """Return why the pod must not run here, or None to let it. A hook that raises refuses the pod."""
+
+
+@_hookspec
+def wagid_pod_event(pod: Pod, type: str, reason: str, message: str) -> None:
+    """Hear of each Event on a pod, also on a standalone node. `type` is `Normal` or `Warning`."""

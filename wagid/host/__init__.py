@@ -1,0 +1,1 @@
+"""The Linux host: files, inotify, users, systemd and the journal."""

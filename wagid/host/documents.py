@@ -1,0 +1,76 @@
+"""Users' YAML and JSON files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from wagid.errors import WagidError
+from wagid.host import files
+
+# A Pod nests about 10 deep and has a few hundred values. Aliases count each time they are used.
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+
+
+class _Loader(yaml.SafeLoader):
+    """Keeps dates as text, as Kubernetes does, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("timestamp", "binary", "value"):
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+
+
+def read(path: Path) -> list[Any]:
+    """Every document in the file that is not blank."""
+    text = files.read_text(path)
+    try:
+        documents = _parse(text)
+    except yaml.MarkedYAMLError as error:
+        # The parser's own text quotes the line, which may hold a secret.
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise WagidError(f"{path}: {where}{error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise WagidError(f"{path}: line {line}: a control character is not allowed") from None
+    except ValueError as error:
+        raise WagidError(f"{path}: {error}") from None
+    except RecursionError:
+        raise WagidError(f"{path}: nested deeper than {MAX_DEPTH} levels") from None
+    _check_size(path, documents)
+    return [document for document in documents if document is not None]
+
+
+def _parse(text: str) -> list[Any]:
+    try:
+        return list(yaml.load_all(text, _Loader))
+    except yaml.YAMLError as error:
+        try:
+            return [json.loads(text)]  # JSON indented with tabs is not YAML.
+        except json.JSONDecodeError:
+            raise error from None
+
+
+def _check_size(path: Path, documents: list[Any]) -> None:
+    level, count = documents, 0
+    for _ in range(MAX_DEPTH):
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, dict | list):
+                below.extend(value.values() if isinstance(value, dict) else value)
+            if count + len(below) > MAX_VALUES:
+                raise WagidError(f"{path}: holds more than {MAX_VALUES} values")
+        if not below:
+            return
+        level, count = below, count + len(below)
+    raise WagidError(f"{path}: nested deeper than {MAX_DEPTH} levels")

@@ -1,0 +1,59 @@
+"""Reading files as people save them, and writing files that are never seen half done."""
+
+import codecs
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from wagid.errors import WagidError
+
+# Far above any hand-written file; the API server takes no object over 1.5 MiB.
+MAX_TEXT_BYTES = 8 * 2**20
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The text of a user's file, without a BOM and with LF line ends. UTF-16 needs its BOM."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise WagidError(f"{path}: {error.strerror}") from error
+    if len(data) > limit:
+        raise WagidError(f"{path}: larger than the limit of {limit} bytes")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise WagidError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def is_scratch(name: str) -> bool:
+    """Whether a file name is one that editors and package managers leave beside the real file."""
+    leftovers = ("~", ".swp", ".swo", ".swx", ".tmp", ".bak", ".orig", ".rpmnew", ".rpmsave")
+    return name.startswith((".", "#")) or name.endswith(leftovers) or ".dpkg-" in name
+
+
+def write_atomic(path: Path, data: bytes, mode: int = 0o600, *, durable: bool = True) -> None:
+    """Replace `path` in one step. With `durable`, the new content also survives a power cut."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.", suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, mode)
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(descriptor)
+        os.replace(temporary, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise
+    if durable:
+        directory = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(directory)
+        finally:
+            os.close(directory)

@@ -1,0 +1,58 @@
+"""State files: JSON with a format version and a checksum, written atomically."""
+
+import hashlib
+import json
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+from wagid.errors import WagidError
+from wagid.host import files
+
+log = logging.getLogger(__name__)
+
+
+class Damaged(WagidError):
+    """A state file could not be read. It has been set aside, and the caller must rebuild what it held."""
+
+
+def _checksum(data: Any) -> str:
+    return hashlib.sha256(json.dumps(data, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
+
+
+def encode(kind: str, version: int, data: Any) -> bytes:
+    """The bytes of a state file. `data` is JSON, so its keys are strings."""
+    document = {"kind": kind, "version": version, "checksum": _checksum(data), "data": data}
+    return json.dumps(document, separators=(",", ":")).encode() + b"\n"
+
+
+def save(path: Path, kind: str, version: int, data: Any) -> None:
+    files.write_atomic(path, encode(kind, version, data))
+
+
+def load(path: Path, kind: str, version: int) -> Any | None:
+    """The data in a state file, or None if there is no such file.
+
+    Raises Damaged for a broken file, and WagidError for one from a later release, which is left in place.
+    """
+    try:
+        document = json.loads(path.read_bytes())
+        if document["kind"] != kind:
+            raise ValueError(f"it holds {document['kind']!r}, not {kind!r}")
+        if document["version"] > version:
+            raise WagidError(
+                f"{path}: format version {document['version']} is from a later wagid; this one reads up to "
+                f"{version}. Install that release again, or move the file away"
+            )
+        if document["checksum"] != _checksum(document["data"]):
+            raise ValueError("its checksum does not match")
+    except FileNotFoundError:
+        return None
+    except (ValueError, KeyError, TypeError) as error:
+        aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
+        path.rename(aside)
+        message = f"{path} is damaged ({error}); it was set aside as {aside.name}"
+        log.error("%s", message)
+        raise Damaged(message) from error
+    return document["data"]

@@ -1,0 +1,44 @@
+"""The unprivileged users that workers and the compiler run as."""
+
+import ctypes
+import os
+import pwd
+from dataclasses import dataclass
+
+_PR_SET_NO_NEW_PRIVS = 38
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    uid: int
+    gid: int
+
+
+def worker() -> Identity | None:
+    """Who runs guests, or None when wagid is not root and so cannot change user."""
+    return _identity("wagid", 65532)
+
+
+def compiler() -> Identity | None:
+    """Who compiles modules, or None when wagid is not root."""
+    return _identity("wagid-compiler", 65531)
+
+
+def _identity(name: str, fallback: int) -> Identity | None:
+    if os.geteuid() != 0:
+        return None
+    try:
+        entry = pwd.getpwnam(name)
+    except KeyError:  # The packages create the users. Not `nobody`, which other services share.
+        return Identity(fallback, fallback)
+    return Identity(entry.pw_uid, entry.pw_gid)
+
+
+def become(identity: Identity | None) -> None:
+    """Give up root for good. Import everything first: Python may live where only root can read."""
+    if identity is not None:
+        os.setgroups([])
+        os.setresgid(identity.gid, identity.gid, identity.gid)
+        os.setresuid(identity.uid, identity.uid, identity.uid)
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), "cannot set no_new_privs")

@@ -1,0 +1,146 @@
+"""The values that every layer shares. Kubernetes objects stay the JSON that the API server sent."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+Json = dict[str, Any]
+Stream = Literal["stdout", "stderr"]
+
+CONFIG_SOURCE = "kubernetes.io/config.source"
+CONFIG_HASH = "kubernetes.io/config.hash"
+CONFIG_MIRROR = "kubernetes.io/config.mirror"
+
+
+@dataclass(frozen=True, slots=True)
+class Pod:
+    """A Pod as the API server (or a static manifest) gave it. Treat `raw` as read-only."""
+
+    raw: Json
+    static: bool = False
+
+    @property
+    def metadata(self) -> Json:
+        metadata: Json = self.raw["metadata"]
+        return metadata
+
+    @property
+    def spec(self) -> Json:
+        spec: Json = self.raw["spec"]
+        return spec
+
+    @property
+    def uid(self) -> str:
+        return str(self.metadata["uid"])
+
+    @property
+    def name(self) -> str:
+        return str(self.metadata["name"])
+
+    @property
+    def namespace(self) -> str:
+        return str(self.metadata["namespace"])
+
+    @property
+    def annotations(self) -> Mapping[str, str]:
+        return self.metadata.get("annotations") or {}
+
+    @property
+    def labels(self) -> Mapping[str, str]:
+        return self.metadata.get("labels") or {}
+
+    @property
+    def init_containers(self) -> list[Json]:
+        return self.spec.get("initContainers") or []
+
+    @property
+    def containers(self) -> list[Json]:
+        return self.spec.get("containers") or []
+
+    @property
+    def all_containers(self) -> list[Json]:
+        return self.init_containers + self.containers
+
+    @property
+    def owner_kind(self) -> str | None:
+        """The kind of the controller that made this pod, if one did."""
+        owners = self.metadata.get("ownerReferences") or []
+        return next((str(owner["kind"]) for owner in owners if owner.get("controller")), None)
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Mount:
+    """Something on the host that a container sees at `guest_path`.
+
+    `host_path` is trusted. `sub_path` lies below it, where a pod may have planted symlinks, so open a
+    mount only with `wagid.host.paths.open_beneath(host_path, sub_path)`.
+    """
+
+    host_path: Path
+    guest_path: str
+    read_only: bool = False
+    sub_path: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceNode:
+    """A device node, tty or FIFO that a container may open. `permissions` is a subset of `rwm`."""
+
+    host_path: Path
+    guest_path: str
+    permissions: str = "rw"
+
+
+@dataclass(frozen=True, slots=True)
+class Grants:
+    """What device plugins and DRA drivers add to one container."""
+
+    env: Mapping[str, str] = field(default_factory=dict)
+    mounts: tuple[Mount, ...] = ()
+    devices: tuple[DeviceNode, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """A pulled image, ready on disk."""
+
+    reference: str
+    digest: str  # Of the manifest, or of the file for a local module: `sha256:...`.
+    image_id: str  # What `containerStatuses[].imageID` shows.
+    module: Path
+    module_digest: str
+    export: str | None = None  # From an entrypoint of the form `file.wasm#export`.
+    root: Path | None = None  # The image's other files, if it has any.
+    entrypoint: tuple[str, ...] = ()
+    cmd: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    working_dir: str = ""
+
+
+@dataclass(slots=True)
+class Usage:
+    """What one container has used. All but `memory_bytes` and `queued` only grow."""
+
+    cpu_seconds: float = 0.0
+    memory_bytes: int = 0
+    queued: int = 0
+    requests: int = 0
+    errors: int = 0
+    latency_seconds: float = 0.0
+    # Requests that took at most each of LATENCY_BOUNDS seconds and more than the bound before it.
+    latency_counts: tuple[int, ...] = ()
+
+
+LATENCY_BOUNDS = (0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, float("inf"))
+
+
+class Events(Protocol):
+    """Where things that `kubectl describe pod` should show are told. Never blocks and never raises."""
+
+    def normal(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None: ...
+
+    def warning(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None: ...
