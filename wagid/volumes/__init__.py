@@ -1,0 +1,1 @@
+"""Pod volumes, and the directories through which guests see them."""
