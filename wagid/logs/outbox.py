@@ -1,0 +1,80 @@
+"""Hands entries to something that may block, such as the journal, without ever waiting for it."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+# What may wait for a slow reader. One source's share holds a full burst of ordinary lines.
+MAX_SOURCE_BYTES = 2 * 2**20
+MAX_TOTAL_BYTES = 32 * 2**20
+# However full the outbox is, a source that has said little is still heard.
+RESERVED_BYTES = 4096
+
+
+@dataclass(slots=True)
+class _Queue:
+    on_lost: Callable[[int], None]
+    entries: deque[bytes] = field(default_factory=deque)
+    size: int = 0
+
+
+class Outbox:
+    """A thread that serves its sources in turn, so that one with a backlog delays no other."""
+
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+        self._queues: dict[str, _Queue] = {}
+        self._turns: deque[str] = deque()
+        self._size = 0
+        self._changed = threading.Condition()
+        self._closed = False
+        threading.Thread(target=self._run, name="log-outbox", daemon=True).start()
+
+    def put(self, source: str, entry: bytes, on_lost: Callable[[int], None]) -> bool:
+        """Queue an entry, unless there is no room. `on_lost` is told, in any thread, if sending fails."""
+        with self._changed:
+            queue = self._queues.get(source)
+            if queue is None:
+                queue = self._queues[source] = _Queue(on_lost)
+                self._turns.append(source)
+            elif queue.size > (MAX_SOURCE_BYTES if self._size < MAX_TOTAL_BYTES else RESERVED_BYTES):
+                return False
+            queue.entries.append(entry)
+            queue.size += len(entry)
+            self._size += len(entry)
+            self._changed.notify_all()
+        return True
+
+    def flush(self, timeout: float) -> None:
+        """Wait until all is sent, but no longer than `timeout`."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._queues, timeout)
+
+    def close(self) -> None:
+        """End the thread once all is sent."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._turns or self._closed)
+                if not self._turns:
+                    return
+                source = self._turns.popleft()
+                queue = self._queues[source]
+                entry = queue.entries.popleft()
+            try:
+                self._send(entry)
+            except OSError:
+                queue.on_lost(1)
+            with self._changed:
+                queue.size -= len(entry)
+                self._size -= len(entry)
+                if queue.entries:
+                    self._turns.append(source)
+                else:
+                    del self._queues[source]
+                    self._changed.notify_all()
