@@ -1,7 +1,20 @@
 """Settings of pod volumes."""
 
-from wagid.config.fields import Settings
+from pathlib import Path
+
+from pydantic import Field
+
+from wagid.config.fields import Location, Seconds, Settings, Size
 
 
 class VolumeSettings(Settings):
-    pass
+    volume_check_interval: Seconds = Field(
+        10, gt=0, le=60, description="How often emptyDir sizes are checked and due tokens are renewed"
+    )
+    memory_volume_limit: Size = Field(
+        256 * 2**20,
+        description="Limit of a Memory emptyDir that has no sizeLimit or pod memory limit; 0 for none",
+    )
+    tmpfs_dir: Location = Field(
+        Path("/dev/shm"), description="A tmpfs to keep secrets in when the run directory is on disk"
+    )

@@ -1,0 +1,83 @@
+"""File ownership. All guests run as one unprivileged user; `worker` is None if that is wagid's own."""
+
+import contextlib
+import os
+import stat
+from pathlib import Path
+
+from wagid.host import paths
+from wagid.host.users import Identity
+from wagid.model import Json
+
+
+def permits(status: os.stat_result, wanted: int, worker: Identity | None) -> bool:
+    """Whether a file's mode gives workers all of `wanted`, made of os.R_OK, os.W_OK and os.X_OK."""
+    uid, groups = (worker.uid, [worker.gid]) if worker else (os.geteuid(), [os.getegid(), *os.getgroups()])
+    shift = 6 if status.st_uid == uid else 3 if status.st_gid in groups else 0
+    return status.st_mode >> shift & wanted == wanted
+
+
+def let_read(descriptor: int, mode: int, worker: Identity | None) -> None:
+    """Give a file that wagid wrote its mode, widened as `fsGroup` widens it, but never to writing."""
+    if worker:
+        os.fchown(descriptor, -1, worker.gid)
+    os.fchmod(descriptor, (mode | 0o440) & ~0o022 if worker else mode | 0o400)
+
+
+def make_directory(path: Path, mode: int) -> None:
+    """Make a directory, if it is missing, with exactly `mode` whatever the umask."""
+    try:
+        os.mkdir(path, mode)
+    except FileExistsError:
+        return
+    os.chmod(path, mode)
+
+
+def make_like_parent(directory: int, name: str) -> None:
+    """Make a directory that whoever can use its parent can use."""
+    parent = os.fstat(directory)
+    os.mkdir(name, 0o700, dir_fd=directory)
+    made = os.open(name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=directory)
+    try:
+        with contextlib.suppress(PermissionError):
+            os.fchown(made, parent.st_uid, parent.st_gid)
+        os.fchmod(made, stat.S_IMODE(parent.st_mode))
+    finally:
+        os.close(made)
+
+
+def share(root: Path, security_context: Json, worker: Identity) -> None:
+    """Let workers write to a CSI volume: all of it if the pod has an `fsGroup`, else its top directory."""
+    everything = security_context.get("fsGroup") is not None
+    if security_context.get("fsGroupChangePolicy") == "OnRootMismatch" and permits(root.stat(), 0o7, worker):
+        return
+    with paths.locate(root.parent, "") as parent:
+        mount = paths.mount_id(parent, root.name)
+
+    def visit(directory: int, name: str) -> bool:
+        if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
+            return paths.mount_id(directory, name) == mount
+        _give(directory, name, worker)
+        return False
+
+    if everything:
+        # Directories come last, so that a change that was cut short still shows at the top.
+        paths.walk(root, visit, lambda directory, name: _give(directory, name, worker))
+    else:
+        with paths.locate(root.parent, "") as parent:
+            _give(parent, root.name, worker)
+
+
+def _give(directory: int, name: str, worker: Identity) -> None:
+    descriptor = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
+    try:
+        status = os.fstat(descriptor)
+        is_directory = stat.S_ISDIR(status.st_mode)
+        if not (is_directory or stat.S_ISREG(status.st_mode)):
+            return
+        if not permits(status, 0o7 if is_directory else 0o6, worker):
+            mode = status.st_mode | 0o2770 if is_directory else status.st_mode & 0o777 | 0o660
+            os.chown(paths.by_descriptor(descriptor), -1, worker.gid)
+            os.chmod(paths.by_descriptor(descriptor), stat.S_IMODE(mode))
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,120 @@
+"""What a configMap, secret, downwardAPI or projected volume holds. All four are lists of sources."""
+
+import base64
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from wagid.errors import WagidError
+from wagid.model import Json, Pod
+from wagid.volumes import fields, spec
+
+_RESOURCES = {"configMap": "configmaps", "secret": "secrets"}
+_MISSING_KEY = {
+    "configMap": "configmap references non-existent config key",
+    "secret": "references non-existent secret key",
+}
+
+Reference = tuple[str, str]  # The resource and name of an object in the pod's namespace.
+
+
+class File(NamedTuple):
+    data: bytes
+    mode: int
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    sources: tuple[tuple[str, Json], ...]
+    default_mode: int
+
+    @classmethod
+    def of(cls, volume: Json) -> "Recipe":
+        kind, settings = spec.kind(volume), spec.settings(volume)
+        if kind == "projected":
+            sources = [pair for source in settings.get("sources") or [] for pair in source.items()]
+        elif kind == "secret":
+            sources = [(kind, {**settings, "name": settings.get("secretName")})]
+        else:
+            sources = [(kind, settings)]
+        return cls(tuple(sources), _mode(settings.get("defaultMode"), 0o644))
+
+    @property
+    def references(self) -> set[Reference]:
+        return {_reference(kind, source) for kind, source in self.sources if kind in _RESOURCES}
+
+    @property
+    def tokens(self) -> dict[str, Json]:
+        """The serviceAccountToken sources, by path."""
+        return {_path(source): source for kind, source in self.sources if kind == "serviceAccountToken"}
+
+    @property
+    def is_secret(self) -> bool:
+        return any(kind in ("secret", "serviceAccountToken") for kind, _ in self.sources)
+
+    def render(
+        self,
+        pod: Pod,
+        objects: Mapping[Reference, Json | None],
+        tokens: Mapping[str, bytes],
+        allocatable: Mapping[str, str],
+    ) -> dict[str, File]:
+        """The files by path. Raises WagidError, in the kubelet's words, if something required is missing."""
+        files: dict[str, File] = {}
+        for kind, source in self.sources:
+            if kind == "serviceAccountToken":
+                found = iter([(source, tokens[_path(source)])])
+            elif kind == "downwardAPI":
+                found = ((item, _downward(pod, item, allocatable)) for item in source.get("items") or [])
+            else:
+                found = _keys(kind, source, objects[_reference(kind, source)])
+            for item, data in found:
+                files[_path(item)] = File(data, _mode(item.get("mode"), self.default_mode))
+        return files
+
+
+def _reference(kind: str, source: Json) -> Reference:
+    if not source.get("name"):
+        raise WagidError(f"its {kind} has no name")
+    return _RESOURCES[kind], source["name"]
+
+
+def _keys(kind: str, source: Json, found: Json | None) -> Iterator[tuple[Json, bytes]]:
+    if found is None:
+        if source.get("optional"):
+            return
+        raise WagidError(f'{kind.lower()} "{source["name"]}" not found')
+    text = found.get("data") or {} if kind == "configMap" else {}
+    encoded = found.get("binaryData" if kind == "configMap" else "data") or {}
+    for item in source.get("items") or [{"key": key, "path": key} for key in (*text, *encoded)]:
+        key = item.get("key")
+        if key in text:
+            yield item, text[key].encode(errors="replace")
+        elif key in encoded:
+            yield item, base64.b64decode(encoded[key] or "")
+        elif not source.get("optional"):
+            raise WagidError(f"{_MISSING_KEY[kind]}: {key}")
+
+
+def _downward(pod: Pod, item: Json, allocatable: Mapping[str, str]) -> bytes:
+    if selector := item.get("resourceFieldRef"):
+        return fields.resource_value(pod, "", selector, allocatable).encode()
+    path = (item.get("fieldRef") or {}).get("fieldPath", "")
+    if not path.startswith("metadata."):
+        raise WagidError(f"unsupported fieldPath in a volume: {path}")
+    return fields.field_value(pod, path).encode(errors="replace")
+
+
+def _path(item: Json) -> str:
+    path = spec.relative(item.get("path") or "", "path")
+    if not path or path.startswith(".."):
+        raise WagidError(f"path {path!r} must not be empty or start with '..'")
+    return path
+
+
+def _mode(mode: object, default: int) -> int:
+    if mode is None:
+        return default
+    if not isinstance(mode, int) or not 0 <= mode <= 0o777:
+        raise WagidError(f"mode {mode!r} must be a number from 0 to 0777 (octal)")
+    return mode

@@ -1,0 +1,92 @@
+"""Where volumes are kept: one directory on disk, and one in memory for secrets."""
+
+import contextlib
+import logging
+import os
+import stat
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from wagid.errors import WagidError
+from wagid.host import paths
+
+log = logging.getLogger(__name__)
+
+_PREFIX = "wagid-volumes-"
+_BACK_LINK = ".linked-from"
+
+
+@dataclass(frozen=True, slots=True)
+class Homes:
+    disk: Path
+    memory: Path
+
+    def __truediv__(self, name: str) -> "Homes":
+        return Homes(self.disk / name, self.memory / name)
+
+    def pick(self, in_memory: bool) -> Path:
+        return self.memory if in_memory else self.disk
+
+
+def claim(data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> Homes:
+    """Only wagid can enter either home: workers are handed descriptors of what is inside."""
+    disk, memory = data_dir / "volumes", run_dir / "memory-volumes"
+    paths.claim(disk, 0o700)
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        if memory.is_symlink() and not _is_private(Path(os.readlink(memory))):
+            memory.unlink()  # The host has restarted.
+        if not memory.exists() and not is_in_memory(run_dir) and _is_usable(tmpfs_dir):
+            _borrow(tmpfs_dir, memory)
+    except OSError as error:
+        raise WagidError(f"{error.filename or memory}: {error.strerror}") from error
+    paths.claim(memory, 0o700)
+    if not is_in_memory(memory):
+        log.warning("Secrets are kept on disk: neither %s nor %s is on a tmpfs", memory, tmpfs_dir)
+    return Homes(disk, memory.resolve())
+
+
+def release(homes: Homes) -> None:
+    """Unlock both, and leave no empty directory behind in a shared tmpfs."""
+    with contextlib.suppress(OSError):
+        if set(os.listdir(homes.memory)) == {paths.MARK, _BACK_LINK}:
+            paths.remove_tree(homes.memory)
+    paths.release(homes.memory)
+    paths.release(homes.disk)
+
+
+def is_in_memory(path: Path) -> bool:
+    device = path.stat().st_dev
+    number = f"{os.major(device)}:{os.minor(device)}".encode()
+    with open("/proc/self/mountinfo", "rb") as mounts:
+        kinds = {line.partition(b" - ")[2].split()[0] for line in mounts if line.split()[2] == number}
+    return bool(kinds & {b"tmpfs", b"ramfs"})
+
+
+def _is_usable(tmpfs_dir: Path) -> bool:
+    return os.access(tmpfs_dir, os.W_OK) and is_in_memory(tmpfs_dir)
+
+
+def _is_private(path: Path) -> bool:
+    """Anyone can create a name in /dev/shm, so check who did."""
+    try:
+        status = path.lstat()
+    except FileNotFoundError:
+        return False
+    return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077
+
+
+def _borrow(tmpfs_dir: Path, link: Path) -> None:
+    """Make `link` lead to a new directory in `tmpfs_dir`, and clear those whose run directory is gone."""
+    for other in tmpfs_dir.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError, WagidError):
+            if _is_private(other) and paths.is_marked(other) and not (other / _BACK_LINK).exists():
+                os.readlink(other / _BACK_LINK)  # Without one, it is being made right now.
+                paths.claim(other)
+                paths.remove_tree(other)
+                paths.release(other)
+    home = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=tmpfs_dir))
+    paths.claim(home)
+    link.symlink_to(home)
+    (home / _BACK_LINK).symlink_to(link)

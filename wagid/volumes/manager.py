@@ -1,0 +1,193 @@
+"""The volumes of all pods on the node. One timer serves them all; updates come from shared watches."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+from wagid.cluster.client import Api, Unreachable
+from wagid.cluster.objects import Objects
+from wagid.config import Config
+from wagid.errors import WagidError
+from wagid.host import users
+from wagid.model import Events, Json, Mount, Pod
+from wagid.volumes import csi as csi_volumes
+from wagid.volumes import homes, limits, spec, threads
+from wagid.volumes import pod as pod_volumes
+from wagid.volumes.pod import PodVolumes
+from wagid.volumes.projection import Suppliers
+
+log = logging.getLogger(__name__)
+
+# One edit may concern every pod. Its updates must leave threads free for pods that are starting.
+_UPDATE_THREADS = 2
+
+
+class Volumes:
+    """Making one claims its directories. Keep `run` going, and `close` it in the end."""
+
+    def __init__(
+        self,
+        config: Config,
+        api: Api | None,
+        objects: Objects | None,
+        events: Events,
+        csi: csi_volumes.CsiVolumes | None,
+        allocatable: Callable[[], Mapping[str, str]],
+    ) -> None:
+        self.on_exceeded: Callable[[str, str], None] = lambda pod_uid, message: None
+        self._config = config
+        self._suppliers = Suppliers(api, objects, allocatable)
+        self._events = events
+        self._csi = csi
+        self._worker = users.worker()
+        self._homes = homes.claim(config.data_dir, config.run_dir, config.tmpfs_dir)
+        self._turn = asyncio.Semaphore(_UPDATE_THREADS)
+        self._pods: dict[str, PodVolumes] = {}
+        self._stale: set[str] = set()
+        self._refreshing: dict[str, asyncio.Task[None]] = {}
+        self._failing: dict[str, list[str]] = {}  # With the messages that have been told.
+
+    async def set_up(self, pod: Pod) -> None:
+        """Make the pod's volumes, or take them over from an earlier process. Raises WagidError."""
+        if (entry := self._pods.get(pod.uid)) is None:
+            entry = PodVolumes(pod, self._homes / spec.file_name(pod.uid, "a pod's UID"), self._worker)
+            self._pods[pod.uid] = entry
+        self.update(pod)
+        uid = pod.uid
+        async with entry.lock:
+            found = limits.of(pod, self._config.memory_volume_limit)
+            await entry.set_up(
+                self._suppliers,
+                self._csi,
+                lambda: self._mark_stale(uid),
+                lambda message: self._events.warning(pod, "VolumePermissions", message),
+            )
+            entry.limits = found
+
+    def update(self, pod: Pod) -> None:
+        """Follow a change of the pod's labels, annotations or resources."""
+        if (entry := self._pods.get(pod.uid)) is None:
+            return
+        old, entry.pod = entry.pod, pod
+        if (old.labels, old.annotations, old.spec) != (pod.labels, pod.annotations, pod.spec):
+            self._mark_stale(pod.uid)
+
+    async def mounts(
+        self,
+        pod: Pod,
+        container: Json,
+        env: Mapping[str, str],
+        *,
+        image_root: Path | None = None,
+        extra: Sequence[Mount] = (),
+        termination_log: bool = False,
+    ) -> tuple[Mount, ...]:
+        """The directories to preopen for one start of a container, parents first. Raises WagidError."""
+        if pod.uid not in self._pods:
+            await self.set_up(pod)
+        entry = self._pods[pod.uid]
+        async with entry.lock:
+            layout = await entry.arrange(container, env, image_root, extra, termination_log)
+        for note in layout.notes:
+            self._events.warning(pod, "VolumePermissions", note, container["name"])
+        return layout.mounts
+
+    def termination_message(self, pod: Pod, container_name: str) -> str:
+        """What the container has written since `mounts` was last asked for a termination log."""
+        entry = self._pods.get(pod.uid)
+        layout = entry.layouts.get(container_name) if entry else None
+        return layout.message.read() if layout and layout.message else ""
+
+    async def tear_down(self, pod: Pod) -> None:
+        """Raises WagidError if something is left, and can be repeated."""
+        if entry := self._pods.get(pod.uid):
+            if task := self._refreshing.get(pod.uid):
+                task.cancel()
+            async with entry.lock:
+                entry.close()
+                self._pods.pop(pod.uid, None)
+                self._stale.discard(pod.uid)
+                self._failing.pop(pod.uid, None)
+        try:
+            if spec.is_file_name(pod.uid):
+                await threads.run(pod_volumes.remove, self._homes / pod.uid)
+        finally:
+            if self._csi and any(spec.kind(each) in csi_volumes.KINDS for each in spec.in_use(pod)):
+                await self._csi.unpublish(pod)
+
+    async def sweep(self, pod_uids: Collection[str]) -> None:
+        """Remove what an earlier process left for pods that are gone."""
+        found = await threads.run(lambda: {*os.listdir(self._homes.disk), *os.listdir(self._homes.memory)})
+        for uid in found - set(pod_uids):
+            if spec.is_file_name(uid) and uid not in self._pods:
+                try:
+                    await threads.run(pod_volumes.remove, self._homes / uid)
+                except WagidError as error:
+                    log.warning("The volumes of pod %s stay: %s", uid, error)
+        if self._csi:
+            await self._csi.sweep(pod_uids)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(self._config.volume_check_interval)
+            await self.check()
+
+    async def check(self) -> None:
+        """Renew tokens that are due, try failed updates again, and hold pods to their size limits."""
+        entries = list(self._pods.items())
+        limited = [(uid, entry.limits, entry.directories) for uid, entry in entries if entry.limits]
+        if limited:
+            found = await threads.run(lambda: [limits.exceeded(*each[1:]) for each in limited])
+            for (uid, _, _), message in zip(limited, found, strict=True):
+                if message and uid in self._pods:
+                    self._pods[uid].limits = []
+                    self.on_exceeded(uid, message)
+        now = time.time()
+        for uid, entry in entries:
+            # A pod that is waiting for the API server or a CSI driver must not hold up the others.
+            if (entry.untidy or entry.follows_host) and not entry.lock.locked():
+                async with entry.lock:
+                    await threads.run(entry.do_chores)
+            if uid in self._failing or entry.renew_at <= now:
+                self._mark_stale(uid)
+
+    async def close(self) -> None:
+        """Stop following changes. The files stay for the next process."""
+        tasks = list(self._refreshing.values())
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        while self._pods:
+            self._pods.popitem()[1].close()
+        homes.release(self._homes)
+
+    def _mark_stale(self, uid: str) -> None:
+        if (entry := self._pods.get(uid)) is None:
+            return
+        self._stale.add(uid)
+        if uid not in self._refreshing:
+            task = self._refreshing[uid] = asyncio.create_task(self._refresh(uid, entry))
+            task.add_done_callback(lambda _: self._refreshed(uid, task))
+
+    def _refreshed(self, uid: str, task: asyncio.Task[None]) -> None:
+        del self._refreshing[uid]
+        if task.cancelled():
+            return
+        if error := task.exception():
+            log.error("Updating the volumes of pod %s failed", uid, exc_info=error)
+        if uid in self._stale:
+            self._mark_stale(uid)
+
+    async def _refresh(self, uid: str, entry: PodVolumes) -> None:
+        async with entry.lock:
+            self._stale.discard(uid)
+            errors = await entry.refresh(self._turn)
+        told = self._failing.pop(uid, [])
+        if errors:
+            self._failing[uid] = [str(error) for error in errors]
+        for error in errors:
+            if str(error) not in told and not isinstance(error.__cause__, Unreachable):
+                self._events.warning(entry.pod, "FailedMount", str(error))

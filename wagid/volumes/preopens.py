@@ -1,0 +1,235 @@
+"""Turning a container's mounts into the directories that WASI preopens for it.
+
+wasi-libc and Go both send a path to the preopen with the longest matching name, so nested directories
+need nothing more. They break ties in opposite ways, so no name is given twice. Single files need views.
+"""
+
+import contextlib
+import hashlib
+import os
+import posixpath
+import re
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from wagid.errors import WagidError
+from wagid.host import paths
+from wagid.host.users import Identity
+from wagid.model import Json, Mount
+from wagid.volumes import access, spec, views
+from wagid.volumes.homes import Homes
+from wagid.volumes.termination import MessageFile
+from wagid.volumes.views import Source, View
+
+# Each one is opened for every request.
+MAX_PREOPENS = 256
+_VARIABLE = re.compile(r"\$\$|\$\(([^)]*)\)")
+
+
+@dataclass(slots=True)
+class Layout:
+    mounts: tuple[Mount, ...] = ()
+    views: list[View] = field(default_factory=list)
+    message: MessageFile | None = None
+    notes: list[str] = field(default_factory=list)  # What the pod's owner should be told.
+
+
+def guest_path(path: str) -> str:
+    if "\0" in path:
+        raise WagidError(f"mount path {path!r} must not contain NUL")
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def sub_path(mount: Json, env: Mapping[str, str]) -> str:
+    """A volume mount's `subPath`, or its `subPathExpr` with the variables filled in."""
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return "$"
+        if not env.get(match[1]):
+            raise WagidError(f"subPathExpr: missing value for {match[1]}")
+        return env[match[1]]
+
+    if expression := mount.get("subPathExpr"):
+        return spec.relative(_VARIABLE.sub(fill, expression), "subPathExpr")
+    return spec.relative(mount.get("subPath") or "", "subPath")
+
+
+def arrange(
+    sources: Iterable[Source], message_path: str | None, homes: Homes, worker: Identity | None
+) -> Layout:
+    """Blocks on the file system. Of two sources for one path, the later wins. Raises WagidError."""
+    layout = Layout()
+    directories, files = _sort(sources, worker, layout.notes)
+    blanks: dict[str, str] = {}
+    if message_path:
+        parent, name = posixpath.split(message_path)
+        holder = files.get(parent, {}).get(name) or _covering(directories, message_path)
+        if holder and holder.origin != "image":
+            layout.message = MessageFile.watch(holder.mount.host_path, holder.mount.sub_path)
+        elif name:
+            blanks[parent] = name
+    snapshots = {path for path, each in directories.items() if _is_snapshot(each)}
+    mounts = {path: source.mount for path, source in directories.items()}
+    inherited: dict[str, Mount] = {}
+    wanted = {*directories, *files, *blanks}
+    for path in sorted({*files, *blanks, *snapshots}):
+        base = _covering(directories, path)
+        with _explained(path):
+            if base and not base.mount.read_only:
+                _place_inside(base, files[path], worker)
+                continue
+            view = _view(path, base, files.get(path, {}), blanks.get(path), homes, worker)
+            view.follows_base = bool(base and _follows(directories, path))
+            view.mount_points = _children(path, wanted)
+            inherited |= {mount.guest_path: mount for mount in view.build()}
+        layout.views.append(view)
+        mounts[path] = Mount(view.directory, path, read_only=not view.writable)
+        if view.blank:
+            layout.message = MessageFile(view.directory, view.blank)
+    for path in wanted - {"/"}:
+        _mark_mount_point(directories, path)
+    layout.mounts = tuple(mount for _, mount in sorted((inherited | mounts).items()))
+    if len(layout.mounts) > MAX_PREOPENS:
+        raise WagidError(f"its mounts need {len(layout.mounts)} WASI directories, over {MAX_PREOPENS}")
+    return layout
+
+
+@contextlib.contextmanager
+def _explained(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WagidError(f"cannot mount {path}: {error.filename or ''}: {error.strerror}") from error
+    except paths.Escapes as error:
+        raise WagidError(f"cannot mount {path}: subPath {error}") from error
+
+
+def _sort(
+    sources: Iterable[Source], worker: Identity | None, notes: list[str]
+) -> tuple[dict[str, Source], dict[str, dict[str, Source]]]:
+    """Directories by path, and files by their parent's path and their name."""
+    directories: dict[str, Source] = {}
+    files: dict[str, dict[str, Source]] = {}
+    for path, source in {source.mount.guest_path: source for source in sources}.items():
+        with _explained(path):
+            status, mount = _inspect(source)
+        if status is None or stat.S_ISDIR(status.st_mode):
+            directories[path] = source
+            needed = os.R_OK | os.X_OK | (0 if mount.read_only else os.W_OK)
+            if status and source.origin == "host" and not access.permits(status, needed, worker):
+                verb = "read" if mount.read_only else "write to"
+                notes.append(f"The mode of {mount.host_path} does not let guests {verb} {path}")
+        elif not stat.S_ISREG(status.st_mode):
+            notes.append(f"{path} is left out: guests get only directories and regular files as mounts")
+        elif path == "/":
+            raise WagidError("cannot mount a file at /")
+        else:
+            if not mount.read_only and not access.permits(status, os.W_OK, worker):
+                notes.append(f"The mode of {mount.host_path} does not let guests write to {path}")
+                mount = replace(mount, read_only=True)
+            parent, name = posixpath.split(path)
+            files.setdefault(parent, {})[name] = replace(source, mount=mount)
+    return directories, files
+
+
+def _inspect(source: Source) -> tuple[os.stat_result | None, Mount]:
+    """What a source is, and its mount with a directory as the host path. A missing subPath is made."""
+    mount = source.mount
+    if not mount.sub_path:
+        if source.origin != "host":
+            return None, mount
+        status = mount.host_path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            return status, mount
+        real = mount.host_path.resolve()
+        return status, replace(mount, host_path=real.parent, sub_path=real.name)
+    make = None if source.origin == "projected" else access.make_like_parent
+    try:
+        with paths.locate(mount.host_path, mount.sub_path, make) as found:
+            return os.fstat(found), mount
+    except FileNotFoundError:
+        if make:
+            raise
+        return None, mount  # A key that is not there shows as an empty directory, as on a kubelet.
+
+
+def _is_snapshot(source: Source) -> bool:
+    """An update removes a projected volume's subdirectories, so a worker must not hold one open."""
+    return source.origin == "projected" and bool(source.mount.sub_path)
+
+
+def _nearest(directories: Mapping[str, Source], path: str) -> Source | None:
+    while path not in directories and path != "/":
+        path = posixpath.dirname(path)
+    return directories.get(path)
+
+
+def _covering(directories: Mapping[str, Source], path: str) -> Source | None:
+    """The place in a mounted directory that a guest's `path` leads to."""
+    nearest = _nearest(directories, path)
+    return nearest and nearest.below(posixpath.relpath(path, nearest.mount.guest_path))
+
+
+def _follows(directories: Mapping[str, Source], path: str) -> bool:
+    nearest = _nearest(directories, path)
+    return nearest is not None and nearest.origin != "image" and not _is_snapshot(nearest)
+
+
+def _children(path: str, others: Iterable[str]) -> frozenset[str]:
+    prefix = path.rstrip("/") + "/"
+    below = (other.removeprefix(prefix) for other in others if other.startswith(prefix) and other != path)
+    return frozenset(rest.partition("/")[0] for rest in below)
+
+
+def _view(
+    path: str,
+    base: Source | None,
+    files: dict[str, Source],
+    blank: str | None,
+    homes: Homes,
+    worker: Identity | None,
+) -> View:
+    """The same inputs give the same directory, so a restart leaves nothing behind."""
+    sources = [*files.values(), *([base] if base else [])]
+    home = homes.pick(any(source.in_memory for source in sources))
+    home.mkdir(parents=True, exist_ok=True)
+    name = hashlib.sha256(repr((path, blank, sources)).encode()).hexdigest()[:16]
+    return View(home / name, base, files, False, worker, blank)
+
+
+def _place_inside(base: Source, files: Mapping[str, Source], worker: Identity | None) -> None:
+    """A view would lose what the guest creates beside the files, so they go into the volume itself."""
+    for source in files.values():
+        if base.origin != "emptyDir" or (source.in_memory and not base.in_memory):
+            hint = "give that emptyDir `medium: Memory`" if base.origin == "emptyDir" else "set its readOnly"
+            raise WagidError(
+                f"cannot mount the single file {source.mount.guest_path} inside a writable volume on disk; "
+                f"{hint}, or mount the file elsewhere"
+            )
+    with paths.locate(base.mount.host_path, base.mount.sub_path, access.make_like_parent) as directory:
+        if worker:  # With the sticky bit, workers cannot remove or replace what they do not own.
+            os.chown(paths.by_descriptor(directory), os.geteuid(), -1)
+            os.chmod(paths.by_descriptor(directory), 0o1777)
+        for name, source in files.items():
+            with source.locate() as found:
+                views.place(source, found, directory, name, worker, exposed=True)
+
+
+def _mark_mount_point(directories: Mapping[str, Source], path: str) -> None:
+    """Make a nested mount show in a listing of the volume around it, where that may be written to."""
+    outer = _nearest(directories, posixpath.dirname(path))
+    if outer is None or outer.origin == "image" or _is_snapshot(outer):
+        return
+    if outer.origin == "host" and outer.mount.read_only:
+        return
+    inner = posixpath.relpath(path, outer.mount.guest_path)
+    if outer.origin == "projected":
+        inner = inner.partition("/")[0]
+    place = outer.below(inner).mount
+    with (
+        contextlib.suppress(OSError, paths.Escapes),
+        paths.locate(place.host_path, place.sub_path, access.make_like_parent),
+    ):
+        pass

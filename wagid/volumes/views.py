@@ -1,0 +1,223 @@
+"""A directory made up to stand in for another, because WASI can grant directories only.
+
+A view holds the single files that are mounted in it and what the covered directory, its base, holds
+besides. Files are hard links where that is possible and safe, and copies otherwise.
+"""
+
+import contextlib
+import errno
+import os
+import posixpath
+import stat
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal
+
+from wagid import units
+from wagid.errors import WagidError
+from wagid.host import paths
+from wagid.host.users import Identity
+from wagid.model import Mount
+from wagid.volumes import access, atomic
+
+# Copies may be made in memory. A ConfigMap holds 1 MiB at most, and a CA bundle less.
+MAX_COPIED_BYTES = 64 * 2**20
+MAX_ENTRIES = 10_000
+_TEMPORARY = "..placing"
+
+Origin = Literal["image", "projected", "emptyDir", "host"]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A mount, and what kind of thing it shows."""
+
+    mount: Mount
+    origin: Origin
+    in_memory: bool = False
+
+    def below(self, path: str) -> "Source":
+        """The part of it at the relative `path`."""
+        guest_path = posixpath.normpath(posixpath.join(self.mount.guest_path, path))
+        sub_path = posixpath.join(self.mount.sub_path, path)
+        return replace(self, mount=replace(self.mount, guest_path=guest_path, sub_path=sub_path))
+
+    def locate(self) -> contextlib.AbstractContextManager[int]:
+        return paths.locate(self.mount.host_path, self.mount.sub_path)
+
+
+@dataclass(slots=True)
+class View:
+    """Writable files make the whole view writable to WASI; modes then protect all else in it."""
+
+    directory: Path
+    base: Source | None
+    files: dict[str, Source]
+    follows_base: bool
+    worker: Identity | None
+    blank: str | None = None  # The name of an empty, writable file to make.
+    mount_points: frozenset[str] = frozenset()
+    _stamps: dict[Path, tuple[int, ...]] = field(default_factory=dict)
+    _copied: int = 0
+
+    @property
+    def writable(self) -> bool:
+        return self.blank is not None or not all(file.mount.read_only for file in self.files.values())
+
+    @property
+    def follows_host(self) -> bool:
+        sources = [*self.files.values(), self.base]
+        return not self.writable and any(source and source.origin == "host" for source in sources)
+
+    def build(self) -> list[Mount]:
+        """Fill the view. Returns the base's subdirectories, which need mounts of their own."""
+        self._open(self.directory)
+        for name, source in self.files.items():
+            self._place(source, self.directory / name)
+        if self.blank:
+            (self.directory / self.blank).unlink(missing_ok=True)
+            (self.directory / self.blank).touch()
+            (self.directory / self.blank).chmod(0o666)
+        return self._mirror(self.base, self.directory)
+
+    def refresh(self) -> None:
+        """Catch up with the base and with host files. As on a kubelet, a `subPath` gets no updates."""
+        if self.writable:
+            return
+        self._copied = 0
+        for name, source in self.files.items():
+            if source.origin == "host":
+                self._place(source, self.directory / name)
+        if self.follows_base:
+            self._mirror(self.base, self.directory)
+
+    def _open(self, directory: Path) -> None:
+        if not directory.is_dir():
+            directory.unlink(missing_ok=True)
+            directory.mkdir()
+        directory.chmod(0o755)
+
+    def _mirror(self, base: Source | None, directory: Path) -> list[Mount]:
+        top = directory == self.directory
+        own = {*self.files, self.blank} if top else set()
+        kept, mounts = set(own), []
+        for name, source, is_directory in _entries(base, self.worker):
+            if name in own:
+                continue
+            kept.add(name)
+            if not is_directory:
+                self._place(source, directory / name)
+                continue
+            self._open(directory / name)
+            if source.origin == "projected":  # Its directories are replaced by each update.
+                self._mirror(source, directory / name)
+            else:
+                self._mirror(None, directory / name)
+                mounts.append(source.mount)
+        for name in self.mount_points - kept if top else ():
+            kept.add(name)
+            access.make_directory(directory / name, 0o555)
+        for name in set(os.listdir(directory)) - kept:
+            paths.remove_tree(directory / name)
+            self._stamps.pop(directory / name, None)
+        if self.writable:
+            directory.chmod(0o555)
+        return mounts
+
+    def _place(self, source: Source, target: Path) -> None:
+        with source.locate() as found, paths.locate(target.parent, "") as directory:
+            status = os.fstat(found)
+            stamp = (status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size)
+            if self._stamps.get(target) == stamp and target.is_file():
+                return
+            if target.is_dir():
+                paths.remove_tree(target)
+            room = MAX_COPIED_BYTES - self._copied
+            self._copied += place(source, found, directory, target.name, self.worker, self.writable, room)
+            self._stamps[target] = stamp
+
+
+def _entries(base: Source | None, worker: Identity | None) -> list[tuple[str, Source, bool]]:
+    """The directories and readable files in `base`, with symlinks followed, and which are directories."""
+    if base is None:
+        return []
+    try:
+        with base.locate() as found:
+            usable = access.permits(os.fstat(found), os.R_OK | os.X_OK, worker)
+            names = os.listdir(paths.by_descriptor(found)) if usable else []
+    except (FileNotFoundError, NotADirectoryError, paths.Escapes):
+        return []
+    if len(names) > MAX_ENTRIES:
+        raise WagidError(f"{base.mount.guest_path} has over {MAX_ENTRIES} entries, too many to add a file to")
+    entries = []
+    for name in names:
+        if base.origin == "projected" and name.startswith(atomic.DATA[:2]):
+            continue
+        source = base.below(name)
+        with contextlib.suppress(OSError, paths.Escapes), source.locate() as found:
+            status = os.fstat(found)
+            is_directory = stat.S_ISDIR(status.st_mode)
+            if (is_directory or stat.S_ISREG(status.st_mode)) and access.permits(status, os.R_OK, worker):
+                entries.append((name, source, is_directory))
+    return entries
+
+
+def place(
+    source: Source,
+    found: int,
+    directory: int,
+    name: str,
+    worker: Identity | None,
+    exposed: bool,
+    room: int = MAX_COPIED_BYTES,
+) -> int:
+    """Put the file that `found` has open in `directory`, in one step. Returns the bytes copied.
+
+    `exposed` says that guests get the directory for writing, so a read-only file must not be linked.
+    """
+    status, where = os.fstat(found), source.mount.guest_path
+    if not stat.S_ISREG(status.st_mode):
+        raise WagidError(f"{where} is not a regular file")
+    if not access.permits(status, os.R_OK, worker):
+        raise WagidError(f"{where}: the user that runs guests may not read this file")
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(_TEMPORARY, dir_fd=directory)
+    try:
+        linked = not (exposed and source.mount.read_only) and _link(found, directory)
+        if not linked and not source.mount.read_only:
+            raise WagidError(
+                f"{where}: a single file can be mounted for writing only from the file system of wagid's "
+                "volumes; set readOnly, or mount its directory"
+            )
+        copied = 0 if linked else _copy(found, directory, worker, room, where)
+        os.rename(_TEMPORARY, name, src_dir_fd=directory, dst_dir_fd=directory)
+    finally:
+        # Also after success: renaming one link of a file onto another does nothing.
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(_TEMPORARY, dir_fd=directory)
+    return copied
+
+
+def _link(found: int, directory: int) -> bool:
+    try:
+        os.link(paths.by_descriptor(found), _TEMPORARY, dst_dir_fd=directory, follow_symlinks=True)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EPERM, errno.EMLINK):
+            raise
+        return False
+    return True
+
+
+def _copy(found: int, directory: int, worker: Identity | None, room: int, where: str) -> int:
+    copied = 0
+    descriptor = os.open(_TEMPORARY, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o400, dir_fd=directory)
+    with open(descriptor, "wb") as target, open(paths.by_descriptor(found), "rb") as original:
+        access.let_read(descriptor, os.fstat(found).st_mode & 0o555, worker)
+        while chunk := original.read(2**20):
+            if (copied := copied + len(chunk)) > room:
+                raise WagidError(
+                    f"{where}: a single-file mount here needs copies of over "
+                    f"{units.size_text(MAX_COPIED_BYTES)}; mount a directory instead"
+                )
+            target.write(chunk)
+    return copied
