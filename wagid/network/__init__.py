@@ -1,0 +1,1 @@
+"""Pod IPs, and the sockets that pods listen on."""
