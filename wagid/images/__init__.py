@@ -1,0 +1,1 @@
+"""Pulling, keeping and publishing Wasm images."""

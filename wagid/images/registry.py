@@ -1,0 +1,195 @@
+"""One repository of an OCI registry, seen with one set of credentials."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+from yarl import URL
+
+from wagid.backoff import Backoff
+from wagid.config.images import ImageSettings
+from wagid.images import layouts, login, transport
+from wagid.images.credentials import Credential
+from wagid.images.errors import Denied, Interrupted, PullError, Throttled
+from wagid.images.layouts import Descriptor
+from wagid.images.reference import DIGEST, DOCKER_HUB, Reference
+
+T = TypeVar("T")
+
+ATTEMPTS = 3
+MAX_PAUSE_SECONDS = 10  # A longer Retry-After fails the pull, and the pod's back-off takes over.
+_WRITE_BYTES = 2**20
+_ACCEPT = {"Accept": ", ".join((*layouts.MANIFESTS, *layouts.INDEXES))}
+
+
+def digest_of(data: bytes, like: str = "sha256:") -> str:
+    algorithm = like.partition(":")[0]
+    return f"{algorithm}:{hashlib.new(algorithm, data).hexdigest()}"
+
+
+class Repository:
+    def __init__(self, http: transport.Transport, scheme: str, reference: Reference, actions: str) -> None:
+        host = f"registry-1.{DOCKER_HUB}" if reference.registry == DOCKER_HUB else reference.registry
+        self.reference = reference
+        self.credential: Credential | None = None
+        self._http = http
+        self._base = URL(f"{scheme}://{host}/v2/{reference.repository}/")
+        self._scope = f"repository:{reference.repository}:{actions}"
+        self._authorization: dict[str, str] = {}
+
+    @property
+    def used_credential(self) -> Credential | None:
+        """None if the registry never asked."""
+        return self.credential if self._authorization else None
+
+    async def with_any(self, credentials: list[Credential], work: Callable[[], Awaitable[T]]) -> T:
+        """Do `work` with the first credentials that the registry takes, or else with none."""
+        denials = []
+        for self.credential in (*credentials, None):
+            self._authorization = {}
+            try:
+                return await work()
+            except Denied as error:
+                denials.append(error)
+        raise denials[0]
+
+    async def current_digest(self) -> str | None:
+        """What the reference points at, if a HEAD tells. Pull quotas do not count those."""
+
+        async def attempt() -> str | None:
+            url = self._base / "manifests" / self.reference.version
+            async with await self._send("HEAD", url, _ACCEPT) as response:
+                if response.status == 429:
+                    raise await transport.refusal(response)
+                digest = response.headers.get("Docker-Content-Digest", self.reference.digest or "")
+                return digest if response.status == 200 and DIGEST.fullmatch(digest) else None
+
+        return await self._retrying(attempt)
+
+    async def manifest(self, version: str) -> tuple[str, bytes]:
+        """The digest and bytes of the manifest with this tag or digest."""
+        data = await self._document(self._base / "manifests" / version, _ACCEPT)
+        if DIGEST.fullmatch(version):
+            _verify(version, digest_of(data, version))
+            return version, data
+        return digest_of(data), data
+
+    async def small_blob(self, blob: Descriptor) -> bytes:
+        data = await self._document(self._base / "blobs" / blob.digest, {})
+        _verify(blob.digest, digest_of(data, blob.digest))
+        return data
+
+    async def download(self, blob: Descriptor, path: Path) -> None:
+        async def attempt() -> None:
+            checksum = hashlib.new(blob.digest.partition(":")[0])
+            async with await self._expect("GET", self._base / "blobs" / blob.digest, {}) as response:
+                with path.open("wb") as file:
+                    async for block in _blocks(response, blob):
+                        await asyncio.to_thread(checksum.update, block)
+                        await asyncio.to_thread(file.write, block)
+            _verify(blob.digest, f"{checksum.name}:{checksum.hexdigest()}")
+
+        await self._retrying(attempt)
+
+    async def upload(self, data: bytes) -> None:
+        digest = digest_of(data)
+
+        async def attempt() -> None:
+            async with await self._send("HEAD", self._base / "blobs" / digest, {}) as response:
+                if response.status == 200:
+                    return
+            async with await self._expect("POST", self._base / "blobs/uploads/", {}, b"") as response:
+                target = transport.location(response)
+            url = URL(f"{target}{'&' if target.raw_query_string else '?'}digest={digest}", encoded=True)
+            (await self._expect("PUT", url, {"Content-Type": "application/octet-stream"}, data)).release()
+
+        await self._retrying(attempt)
+
+    async def put_manifest(self, data: bytes) -> None:
+        url, headers = (
+            self._base / "manifests" / self.reference.version,
+            {"Content-Type": layouts.MANIFESTS[0]},
+        )
+        (await self._retrying(lambda: self._expect("PUT", url, headers, data))).release()
+
+    async def _document(self, url: URL, headers: Mapping[str, str]) -> bytes:
+        async def attempt() -> bytes:
+            async with await self._expect("GET", url, headers) as response:
+                return await transport.read(response)
+
+        return await self._retrying(attempt)
+
+    async def _expect(
+        self, method: str, url: URL, headers: Mapping[str, str], data: bytes | None = None
+    ) -> transport.Response:
+        response = await self._send(method, url, headers, data)
+        if not 200 <= response.status < 300:
+            raise await transport.refusal(response)
+        return response
+
+    async def _send(
+        self, method: str, url: URL, headers: Mapping[str, str], data: bytes | None = None
+    ) -> transport.Response:
+        """Logs in when asked, which is also how an expired token is replaced."""
+        home = self._base.origin()
+        if url.origin() != home:
+            return await self._http.send(method, url, headers, data)
+        response = await self._http.send(method, url, {**headers, **self._authorization}, data)
+        if response.status != 401 or response.url.origin() != home:  # Storage may not ask for a login.
+            return response
+        response.release()
+        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
+        answer = await login.answer(self._http, challenge, self.credential, self._scope)
+        self._authorization = {"Authorization": answer}
+        return await self._http.send(method, url, {**headers, **self._authorization}, data)
+
+    async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        backoff = Backoff(0.2, MAX_PAUSE_SECONDS)
+        while True:
+            try:
+                return await attempt()
+            except (aiohttp.ClientError, TimeoutError) as error:
+                failure = transport.explain(error, self.reference.registry)
+            except Interrupted as error:
+                failure = error
+            pause = max(backoff.next(), failure.seconds if isinstance(failure, Throttled) else 0)
+            if (
+                not isinstance(failure, Interrupted)
+                or backoff.failures == ATTEMPTS
+                or pause > MAX_PAUSE_SECONDS
+            ):
+                raise failure
+            await asyncio.sleep(pause)
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    reference: Reference, settings: ImageSettings, actions: str = "pull"
+) -> AsyncIterator[Repository]:
+    async with transport.connect(reference.registry, settings) as (http, scheme):
+        yield Repository(http, scheme, reference, actions)
+
+
+async def _blocks(response: transport.Response, blob: Descriptor) -> AsyncIterator[bytes]:
+    """The body in pieces that are worth a trip to a thread, and never more of it than was declared."""
+    block, size = bytearray(), 0
+    async for chunk in response.content.iter_any():
+        size += len(chunk)
+        if size > blob.size:
+            raise PullError(f"blob {blob.digest} is longer than the {blob.size} bytes in its manifest")
+        block += chunk
+        if len(block) >= _WRITE_BYTES:
+            yield bytes(block)
+            block.clear()
+    if size < blob.size:
+        raise Interrupted(f"blob {blob.digest} ended after {size} of {blob.size} bytes")
+    yield bytes(block)
+
+
+def _verify(wanted: str, found: str) -> None:
+    if wanted != found:
+        raise PullError(f"the registry's content for {wanted} has the digest {found}")
