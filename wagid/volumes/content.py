@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from wagid.cluster.objects import Resource
 from wagid.errors import WagidError
 from wagid.model import Json, Pod
 from wagid.volumes import fields, spec
 
-_RESOURCES = {"configMap": "configmaps", "secret": "secrets"}
+_RESOURCES: dict[str, Resource] = {"configMap": "configmaps", "secret": "secrets"}
 _MISSING_KEY = {
     "configMap": "configmap references non-existent config key",
     "secret": "references non-existent secret key",
 }
 
-Reference = tuple[str, str]  # The resource and name of an object in the pod's namespace.
+Reference = tuple[Resource, str]  # The resource and name of an object in the pod's namespace.
 
 
 class File(NamedTuple):

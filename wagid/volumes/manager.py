@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import os
+import random
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
-from wagid.cluster.client import Api, Unreachable
+from wagid.cluster.client import Api, ApiError, Unreachable
 from wagid.cluster.objects import Objects
 from wagid.config import Config
 from wagid.errors import WagidError
@@ -48,7 +49,8 @@ class Volumes:
         self._pods: dict[str, PodVolumes] = {}
         self._stale: set[str] = set()
         self._refreshing: dict[str, asyncio.Task[None]] = {}
-        self._failing: dict[str, list[str]] = {}  # With the messages that have been told.
+        self._retry: set[str] = set()
+        self._offline = False
 
     async def set_up(self, pod: Pod) -> None:
         """Make the pod's volumes, or take them over from an earlier process. Raises WagidError."""
@@ -110,7 +112,7 @@ class Volumes:
                 entry.close()
                 self._pods.pop(pod.uid, None)
                 self._stale.discard(pod.uid)
-                self._failing.pop(pod.uid, None)
+                self._retry.discard(pod.uid)
         try:
             if spec.is_file_name(pod.uid):
                 await threads.run(pod_volumes.remove, self._homes / pod.uid)
@@ -146,13 +148,15 @@ class Volumes:
                     self._pods[uid].limits = []
                     self.on_exceeded(uid, message)
         now = time.time()
-        for uid, entry in entries:
+        for _, entry in entries:
             # A pod that is waiting for the API server or a CSI driver must not hold up the others.
             if (entry.untidy or entry.follows_host) and not entry.lock.locked():
                 async with entry.lock:
                     await threads.run(entry.do_chores)
-            if uid in self._failing or entry.renew_at <= now:
-                self._mark_stale(uid)
+        due = [uid for uid, entry in entries if uid in self._retry or entry.renew_at <= now]
+        # In a long outage every token falls due, and one pod is enough to find out when it is over.
+        for uid in [random.choice(due)] if due and self._offline else due:
+            self._mark_stale(uid)
 
     async def close(self) -> None:
         """Stop following changes. The files stay for the next process."""
@@ -185,9 +189,14 @@ class Volumes:
         async with entry.lock:
             self._stale.discard(uid)
             errors = await entry.refresh(self._turn)
-        told = self._failing.pop(uid, [])
-        if errors:
-            self._failing[uid] = [str(error) for error in errors]
+        causes = [error.__cause__ for error in errors]
+        self._offline = any(isinstance(cause, Unreachable) for cause in causes)
+        # A missing object or key needs no retry: its watch says when it is back.
+        if any(isinstance(cause, ApiError | OSError) for cause in causes):
+            self._retry.add(uid)
+        else:
+            self._retry.discard(uid)
+        told, entry.complaints = entry.complaints, [str(error) for error in errors]
         for error in errors:
             if str(error) not in told and not isinstance(error.__cause__, Unreachable):
                 self._events.warning(entry.pod, "FailedMount", str(error))

@@ -40,6 +40,7 @@ class PodVolumes:
         self.limits: list[limits.Limit] = []
         self.layouts: dict[str, preopens.Layout] = {}
         self.untidy = False  # Whether replaced content is waiting to be removed.
+        self.complaints: list[str] = []  # Why the last update failed.
         self._homes = homes
         self._worker = worker
         self._ready: dict[str, Source] = {}
@@ -99,9 +100,10 @@ class PodVolumes:
         ):
             projection.adopt(files)
             self.untidy = True
-            on_stale()
+            if not recipe.references:  # Otherwise their watches call it, once the API server answers.
+                on_stale()
         else:
-            await threads.run(self._write, projection.directory, await projection.fetch(self.pod))
+            await self._update(projection, contextlib.nullcontext())
         self._add(name, projection.directory, "projected", in_memory=recipe.is_secret, read_only=True)
 
     async def _publish(self, volume: Json, csi: CsiVolumes | None, warn: Callable[[str], None]) -> None:
@@ -117,14 +119,23 @@ class PodVolumes:
                 warn(f'Could not give volume "{volume["name"]}" to the workers\' group: {error.strerror}')
         self._add(volume["name"], path, "host", read_only=read_only)
 
+    async def _update(
+        self, projection: Projection, turn: contextlib.AbstractAsyncContextManager[None]
+    ) -> None:
+        files = await projection.fetch(self.pod)
+        if (content := hash(tuple(files.items()))) != projection.written:
+            projection.written = None
+            async with turn:
+                await threads.run(self._write, projection.directory, files)
+            projection.written = content
+
     def _write(self, directory: Path, files: Mapping[str, File]) -> None:
         _make(directory, 0o755)
-        if atomic.write(directory, files, self._worker):
-            self.untidy = True
-            for layout in self.layouts.values():
-                for view in layout.views:
-                    if view.base and view.base.mount.host_path == directory:
-                        view.refresh()
+        self.untidy |= atomic.write(directory, files, self._worker)
+        for layout in self.layouts.values():
+            for view in layout.views:
+                if view.base and view.base.mount.host_path == directory:
+                    view.refresh()
 
     async def refresh(self, turn: asyncio.Semaphore) -> list[WagidError]:
         """Bring projected volumes up to date. One that fails keeps its content and holds up no other."""
@@ -133,9 +144,7 @@ class PodVolumes:
             if name in self._ready:
                 try:
                     with _naming(name):
-                        files = await projection.fetch(self.pod)
-                        async with turn:
-                            await threads.run(self._write, projection.directory, files)
+                        await self._update(projection, turn)
                 except WagidError as error:
                     errors.append(error)
         return errors

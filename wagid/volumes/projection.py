@@ -25,11 +25,12 @@ class Suppliers:
 
 
 class Projection:
-    __slots__ = ("_suppliers", "_tokens", "_unsubscribe", "directory", "recipe")
+    __slots__ = ("_suppliers", "_tokens", "_unsubscribe", "directory", "recipe", "written")
 
     def __init__(self, recipe: Recipe, directory: Path, suppliers: Suppliers) -> None:
         self.recipe = recipe
         self.directory = directory
+        self.written: int | None = None  # A hash of the files, to tell news from echoes.
         self._suppliers = suppliers
         self._tokens: dict[str, tokens.Token] = {}
         self._unsubscribe: list[Callable[[], None]] = []
