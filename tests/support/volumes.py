@@ -70,7 +70,7 @@ class Bench:
             await self.volumes.close()
         self.volumes = Volumes(self.config, api, objects, self.events, csi, lambda: {"cpu": "2"})
         self.volumes.on_exceeded = lambda *eviction: self.evicted.append(eviction)
-        self.disk = self.config.data_dir / "volumes"
+        self.disk = self.config.data_dir / "disk-volumes"
         self.memory = (self.config.run_dir / "memory-volumes").resolve()
 
     async def mounts(self, pod, env=None, **options):

@@ -128,6 +128,14 @@ async def test_single_files_keep_their_siblings_and_hide_their_neighbours(bench,
     )
 
 
+async def test_go_finds_a_file_named_like_the_directory_beside_it(bench, guest, scratch):
+    image = tree(scratch / "image", {"app/conf/a": "a", "app/conf/deep/b": "b"})
+    pod = static_pod({"info": label_files("x")}, [("info", "/app/conf.yaml", {"subPath": "x"})], {"x": "1"})
+    mounts = await bench.mounts(pod, image_root=image)
+    paths = ["/app/conf.yaml", "/app/conf/a", "/app/conf/deep/b"]
+    assert await guest(mounts, *paths, module=go_files_guest()) == ["1", "a", "b"]
+
+
 async def test_a_writable_file_does_not_make_its_siblings_writable(bench, guest, scratch):
     image = tree(scratch / "image", {"app/main": "m", "app/sub/a": "a"}, 0o666)
     files = tree(scratch / "host", {"fixed": "f"}, 0o666)
@@ -146,7 +154,7 @@ async def test_volumes_follow_updates_and_sub_paths_do_not(bench, guest):
     pod = static_pod({"info": label_files("a", "sub/b")}, mounted, {"a": "1", "b": "1"})
     mounts = await bench.mounts(pod)
     await relabel(bench, pod, mounts, "/whole", "sub/b", a="2", b="2")
-    await eventually(lambda: not bench.volumes._refreshing)
+    await bench.volumes.set_up(pod)  # Waits for the update to end.
     await bench.volumes.check()
     reads = ["read:/whole/a", "read:/whole/sub/b", "read:/whole/pinned", "read:/part/b", "list:/none"]
     assert await guest(mounts, *reads) == ["2", "2", "1", "1", ""]

@@ -101,10 +101,10 @@ def test_a_link_to_a_directory_that_others_can_enter_is_not_trusted(tmp_path):
 
 
 def test_an_unmarked_directory_is_left_alone(tmp_path):
-    (tmp_path / "volumes/krustlet-pod").mkdir(parents=True)
+    (tmp_path / "disk-volumes/theirs").mkdir(parents=True)
     with pytest.raises(paths.NotOurs):
         homes.claim(tmp_path, tmp_path / "run", tmp_path)
-    assert os.listdir(tmp_path / "volumes") == ["krustlet-pod"]
+    assert os.listdir(tmp_path / "disk-volumes") == ["theirs"]
 
 
 @pytest.mark.parametrize(

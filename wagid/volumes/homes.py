@@ -31,7 +31,7 @@ class Homes:
 
 def claim(data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> Homes:
     """Only wagid can enter either home: workers are handed descriptors of what is inside."""
-    disk, memory = data_dir / "volumes", run_dir / "memory-volumes"
+    disk, memory = data_dir / "disk-volumes", run_dir / "memory-volumes"
     paths.claim(disk, 0o700)
     try:
         run_dir.mkdir(parents=True, exist_ok=True)

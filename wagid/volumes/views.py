@@ -4,6 +4,7 @@ A view holds the single files that are mounted in it and what the covered direct
 besides. Files are hard links where that is possible and safe, and copies otherwise.
 """
 
+import bisect
 import contextlib
 import errno
 import os
@@ -101,7 +102,9 @@ class View:
         top = directory == self.directory
         own = {*self.files, self.blank} if top else set()
         kept, mounts = set(own), []
-        for name, source, is_directory in _entries(base, self.worker):
+        entries = _entries(base, self.worker)
+        file_names = sorted([*(self.files if top else ()), *(each[0] for each in entries if not each[2])])
+        for name, source, is_directory in entries:
             if name in own:
                 continue
             kept.add(name)
@@ -109,8 +112,10 @@ class View:
                 self._place(source, directory / name)
                 continue
             self._open(directory / name)
-            if source.origin == "projected":  # Its directories are replaced by each update.
-                self._mirror(source, directory / name)
+            # A projected volume's directories are replaced by each update. And Go would look for
+            # `conf.yaml` inside a preopen named `conf`.
+            if source.origin == "projected" or (top and _starts_any(name, file_names)):
+                mounts += self._mirror(source, directory / name)
             else:
                 self._mirror(None, directory / name)
                 mounts.append(source.mount)
@@ -135,6 +140,11 @@ class View:
             room = MAX_COPIED_BYTES - self._copied
             self._copied += place(source, found, directory, target.name, self.worker, self.writable, room)
             self._stamps[target] = stamp
+
+
+def _starts_any(prefix: str, ordered: list[str]) -> bool:
+    index = bisect.bisect(ordered, prefix)
+    return index < len(ordered) and ordered[index].startswith(prefix)
 
 
 def _entries(base: Source | None, worker: Identity | None) -> list[tuple[str, Source, bool]]:
