@@ -1,0 +1,105 @@
+"""The paths that the node serves: the kubelet's over HTTPS, and a few more on the local socket."""
+
+import asyncio
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from aiohttp import web
+
+from wagid.api import exec as remote_command
+from wagid.api import logs, metrics, portforward, usage
+from wagid.api.summary import Summaries
+from wagid.model import Json
+from wagid.pods.manager import PodManager
+from wagid.pods.view import PodView
+
+
+async def json_response(document: Json) -> web.Response:
+    """For a document whose size is in its lists. One call of json.dumps would hold the GIL throughout."""
+
+    def encode(value: object) -> str:
+        return f"[{','.join(map(json.dumps, value))}]" if isinstance(value, list) else json.dumps(value)
+
+    def text() -> str:
+        return "{" + ",".join(f"{json.dumps(key)}:{encode(value)}" for key, value in document.items()) + "}"
+
+    return web.json_response(text=await asyncio.to_thread(text))
+
+
+class Routes:
+    def __init__(
+        self, pods: PodManager, node_name: str, data_dir: Path, expiries: Callable[[], Mapping[str, float]]
+    ) -> None:
+        self._pods, self._data_dir, self._expiries = pods, data_dir, expiries
+        self._summaries = Summaries(node_name)
+
+    def reading(self) -> list[web.RouteDef]:
+        """Those that change nothing."""
+        return [
+            web.get("/healthz", self._healthz),
+            web.get("/healthz/ping", self._healthz),
+            web.get("/pods", self._list_pods),
+            web.get("/pods/", self._list_pods),
+            web.get("/containerLogs/{namespace}/{pod}/{container}", self._logs, allow_head=False),
+            web.get("/stats/summary", self._summary),
+            web.get("/metrics", self._metrics),
+            web.get("/metrics/resource", self._resource_metrics),
+        ]
+
+    def streaming(self) -> list[web.RouteDef]:
+        paths = {
+            "/exec/{namespace}/{pod}/{container}": self._exec,
+            "/exec/{namespace}/{pod}/{uid}/{container}": self._exec,
+            "/portForward/{namespace}/{pod}": self._port_forward,
+            "/portForward/{namespace}/{pod}/{uid}": self._port_forward,
+            "/attach/{rest:.*}": self._attach,
+        }
+        return [web.RouteDef(method, path, paths[path], {}) for path in paths for method in ("POST", "GET")]
+
+    def _view(self, request: web.Request) -> PodView:
+        names = request.match_info
+        view = self._pods.find(names["namespace"], names["pod"])
+        if view is None or names.get("uid", view.pod.uid) != view.pod.uid:
+            raise web.HTTPNotFound(text=f'pod "{names["pod"]}" does not exist')
+        return view
+
+    def _container(self, request: web.Request) -> tuple[PodView, str]:
+        view, name = self._view(request), request.match_info["container"]
+        if not any(container["name"] == name for container in view.pod.all_containers):
+            raise web.HTTPNotFound(text=f'container "{name}" not found in pod "{view.pod.name}"')
+        return view, name
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def _list_pods(self, request: web.Request) -> web.Response:
+        items = [{**view.pod.raw, "status": status} for view, status in await usage.statuses(self._pods)]
+        return await json_response({"kind": "PodList", "apiVersion": "v1", "metadata": {}, "items": items})
+
+    async def _logs(self, request: web.Request) -> web.StreamResponse:
+        return await logs.handle(request, *self._container(request))
+
+    async def _exec(self, request: web.Request) -> web.StreamResponse:
+        return await remote_command.handle(request, *self._container(request))
+
+    async def _port_forward(self, request: web.Request) -> web.StreamResponse:
+        return await portforward.handle(request, self._view(request))
+
+    async def _attach(self, request: web.Request) -> web.Response:
+        raise web.HTTPNotImplemented(
+            text="wagid does not support attach; use kubectl logs -f or kubectl exec"
+        )
+
+    async def _summary(self, request: web.Request) -> web.Response:
+        reading = await usage.read(self._pods, self._data_dir)
+        return await json_response(await asyncio.to_thread(self._summaries.of, reading))
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        reading = await usage.read(self._pods, self._data_dir)
+        body = await asyncio.to_thread(metrics.node_text, reading, self._expiries())
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def _resource_metrics(self, request: web.Request) -> web.Response:
+        body = await asyncio.to_thread(metrics.resource_text, await usage.read(self._pods, self._data_dir))
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})

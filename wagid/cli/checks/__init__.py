@@ -1,0 +1,1 @@
+"""What `wagid check` looks at. No check changes anything."""

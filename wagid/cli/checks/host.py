@@ -1,0 +1,89 @@
+"""Checks of this host: directories, privileges and the API's port."""
+
+import errno
+import os
+import resource
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+
+from wagid.cli.checks.finding import Finding
+from wagid.config import Config
+from wagid.config.loading import flag
+from wagid.host import users
+from wagid.model import Json
+
+LOW_DISK_BYTES = 256 * 2**20
+# A pod's socket, directories and connections, with room to spare.
+DESCRIPTORS_PER_POD = 4
+# What root needs to start workers as another user, by bit in /proc/self/status.
+_CAPABILITIES = {"CAP_CHOWN": 0, "CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
+
+
+def directories(config: Config) -> Iterator[Finding]:
+    found = [
+        finding
+        for name in ("data_dir", "run_dir", "pod_logs_dir")
+        if (finding := _directory(getattr(config, name), name))
+    ]
+    yield from found or [Finding("directories", "ok", f"state goes to {config.data_dir}")]
+
+
+def _directory(path: Path, setting: str) -> Finding | None:
+    elsewhere = f"choose another with {flag(setting)}"
+    existing = next(place for place in (path, *path.parents) if os.path.lexists(place))
+    if not os.path.isdir(existing):
+        return Finding("directories", "error", f"{existing} is not a directory", f"Move it, or {elsewhere}")
+    if not os.access(existing, os.W_OK | os.X_OK):
+        message = f"{path} cannot be {'written' if existing == path else 'made'} by this user"
+        return Finding("directories", "error", message, f"Run as the owner of {existing}, or {elsewhere}")
+    disk = os.statvfs(existing)
+    if setting == "data_dir" and disk.f_flag & os.ST_NOEXEC:
+        message = f"{path} is mounted noexec, so compiled modules cannot be loaded from it"
+        return Finding("directories", "error", message, f"Mount it without noexec, or {elsewhere}")
+    free = disk.f_bavail * disk.f_frsize
+    if disk.f_blocks and (not free or (free < LOW_DISK_BYTES and setting != "run_dir")):
+        message = f"{path} has {free // 2**20} MiB free"
+        return Finding("directories", "warning" if free else "error", message, f"Free space, or {elsewhere}")
+    return None
+
+
+def privileges(config: Config) -> Iterator[Finding]:
+    if (worker := users.worker()) is None:
+        message = "not root: guests' workers run as this user, with access to the node's credentials"
+        yield Finding("privileges", "note", message, "For a real node, run the wagid service")
+    elif missing := missing_capabilities(Path("/proc/self/status").read_text()):
+        message = f"root lacks {', '.join(missing)}, so workers cannot run as another user"
+        yield Finding("privileges", "error", message, "Grant them, or run wagid as an ordinary user")
+    else:
+        yield Finding("privileges", "ok", f"root; guests' workers run as user {worker.uid}")
+    limit, wanted = resource.getrlimit(resource.RLIMIT_NOFILE)[1], config.max_pods * DESCRIPTORS_PER_POD
+    if 0 <= limit < wanted:
+        message = f"a process may open {limit} files, too few for {config.max_pods} pods"
+        yield Finding(
+            "privileges", "warning", message, f"Raise `ulimit -Hn` to {wanted}, or lower --max-pods"
+        )
+
+
+def missing_capabilities(status: str) -> list[str]:
+    effective = int(status.partition("CapEff:")[2].split()[0], 16)
+    return [name for name, bit in _CAPABILITIES.items() if not effective >> bit & 1]
+
+
+def api_port(config: Config, daemon_status: Json | None) -> Finding:
+    """Whether a daemon could listen. The socket is only bound, so it takes no connection."""
+    where = f"{config.addr} port {config.port}"
+    if daemon_status and daemon_status["port"] == config.port:
+        return Finding("ports", "ok", f"the HTTPS API listens on port {config.port}")
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(config.addr, config.port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+    except OSError as error:
+        remedy = {
+            errno.EADDRINUSE: "Stop the kubelet or other program that has it (`ss -ltnp`), or change --port",
+            errno.EACCES: "Choose a --port above 1023, or run as root",
+        }.get(error.errno or 0, "Set --addr to an address of this host")
+        return Finding("ports", "error", f"the HTTPS API cannot listen on {where}: {error.strerror}", remedy)
+    return Finding("ports", "ok", f"{where} is free for the HTTPS API")

@@ -1,0 +1,69 @@
+"""Wires up the local socket and, in a cluster, the HTTPS API."""
+
+import os
+from collections.abc import Callable
+
+from aiohttp import web
+
+from wagid import __version__
+from wagid.api import local, server
+from wagid.api.auth import Guard
+from wagid.api.routes import Routes, json_response
+from wagid.daemon.cluster import Cluster
+from wagid.daemon.context import Context
+from wagid.host import fdstore
+from wagid.model import Json
+from wagid.pods.manager import PodManager
+
+
+async def start(
+    context: Context,
+    cluster: Cluster | None,
+    pods: PodManager,
+    devices: Callable[[], list[Json]],
+    problems: Callable[[], list[str]],
+) -> None:
+    config = context.config
+    routes = Routes(pods, config.node_name, config.data_dir, cluster.expiries if cluster else dict)
+    servers: list[server.Server] = []
+
+    async def list_devices(request: web.Request) -> web.Response:
+        return await json_response({"items": devices()})
+
+    async def status(request: web.Request) -> web.Response:
+        found = [*problems(), *(cluster.problems() if cluster else ()), *(each.problem for each in servers)]
+        return web.json_response(
+            {
+                "version": __version__,
+                "pid": os.getpid(),
+                "nodeName": config.node_name,
+                "standalone": cluster is None,
+                "port": config.port if cluster and servers[0].problem is None else None,
+                "problems": list(dict.fromkeys(filter(None, found))),
+            }
+        )
+
+    # Only the API server can say who may call, so a standalone node opens no port.
+    if cluster is None:
+        fdstore.store().remove(server.STORE_NAME)
+    else:
+        app = web.Application(middlewares=[Guard(cluster.api, config.node_name).middleware])
+        app.add_routes([*routes.reading(), *routes.streaming()])
+        ipv6 = any(":" in address for address in context.node_ips)
+        servers.append(
+            server.Server(
+                f"the HTTPS API on {config.addr} port {config.port}",
+                app,
+                lambda: server.tcp_socket(fdstore.store(), config.addr, config.port, ipv6=ipv6),
+                cluster.serving.context,
+            )
+        )
+    app = web.Application()
+    app.add_routes([*routes.reading(), web.get("/devices", list_devices), web.get("/status", status)])
+    name = f"the local socket {config.run_dir / local.SOCKET_NAME}"
+    servers.append(server.Server(name, app, lambda: server.local_socket(config.run_dir)))
+
+    for each in servers:
+        await each.start()
+        context.stack.push_async_callback(each.close)
+        context.keep_running("the node's API", each.retry)
