@@ -50,7 +50,9 @@ class Network:
                 attachment = await self._mode.attach(pod)
                 self._drop_stale(pod, attachment)
             self._attached[pod.uid] = attachment
-        return self._attached[pod.uid].ips or self._node_ips
+        # As with the kubelet, a pod's first address is of the family of the node's first.
+        ips, six = self._attached[pod.uid].ips or self._node_ips, ":" in self._node_ips[0]
+        return tuple(sorted(ips, key=lambda ip: (":" in ip) != six))
 
     async def listen(self, pod: Pod, port: int, host: str | None = None) -> list[socket.socket]:
         """The sockets of one port, its hostPort's included. `host` is an annotation's address.

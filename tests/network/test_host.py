@@ -1,0 +1,97 @@
+"""The host mode, on loopback."""
+
+import socket
+
+import pytest
+
+from tests.network.support import pod
+from tests.support.ports import free_port, is_open
+from wagid.errors import Refused, WagidError
+from wagid.host import fdstore
+from wagid.model import Pod
+from wagid.network import manager, ports
+
+IP = "127.0.0.1"
+
+
+@pytest.fixture
+def store():
+    made = fdstore.Store({})
+    yield made
+    for name in made.names():
+        made.remove(name)
+
+
+@pytest.fixture
+def network(store):
+    return manager.Network([IP], store, ports.Policy())
+
+
+async def test_a_pod_has_the_nodes_ip_and_the_same_sockets_on_each_call(network):
+    web = Pod(pod("web", port := free_port()))
+    assert await network.attach(web) == (IP,)
+    assert network.host_ports(web) == {(IP, port)}
+    (listener,) = await network.listen(web, port)
+    assert await network.listen(web, port) == [listener]
+    _, writer = await network.dial(web, port)
+    with listener.accept()[0] as accepted:
+        assert accepted.getpeername() == writer.get_extra_info("sockname")
+    writer.close()
+
+
+async def test_a_taken_port_names_its_holder_and_is_free_once_it_leaves(network):
+    old, new = (Pod(pod(name)) for name in ("old", "new"))
+    (listener,) = await network.listen(old, port := free_port())
+    with pytest.raises(WagidError, match=rf"cannot listen on {IP}:{port}: pod default/old has that port"):
+        await network.listen(new, port)
+    with listener.dup():  # As systemd has one for a moment longer.
+        await network.detach(old)
+        assert await network.listen(new, port)
+
+
+async def test_a_port_binds_wholly_or_not_at_all(network):
+    port, host_port = free_port(), free_port()
+    web = Pod(pod("web", {"containerPort": port, "hostPort": host_port, "hostIP": IP}))
+    with socket.create_server((IP, host_port)), pytest.raises(WagidError, match="another program"):
+        await network.listen(web, port)
+    assert not is_open(port)
+    assert len(await network.listen(web, port)) == 2
+
+
+async def test_dialling_reaches_only_the_pods_own_sockets(network):
+    web, port = Pod(pod("web")), free_port()
+    await network.listen(web, port, "127.0.0.2")
+    for host in (None, "127.0.0.2"):
+        _, writer = await network.dial(web, port, host)
+        assert writer.get_extra_info("peername") == ("127.0.0.2", port)
+        writer.close()
+    with socket.create_server((IP, 0)) as service:
+        for arguments in ((service.getsockname()[1],), (port, IP)):
+            with pytest.raises(ConnectionRefusedError, match="pod default/web does not listen"):
+                await network.dial(web, *arguments)
+
+
+async def test_the_policy_is_applied_before_anything_binds(network):
+    network.policy = ports.Policy({port := free_port()})
+    with pytest.raises(Refused):
+        await network.listen(Pod(pod("web")), port)
+    assert not is_open(port)
+
+
+async def test_the_next_daemon_sweeps_only_pods_that_are_gone(network, store):
+    numbers = {name: free_port() for name in ("known", "gone", "new")}
+    for name in ("known", "gone"):
+        await network.listen(Pod(pod(name)), numbers[name])
+    successor = manager.Network([IP], store, ports.Policy())
+    await successor.listen(Pod(pod("new")), numbers["new"])
+    await successor.sweep(["known"])
+    assert [name for name, port in numbers.items() if is_open(port)] == ["known", "new"]
+
+
+async def test_sockets_are_kept_only_while_the_settings_stay(network, store):
+    manager.forget_if_changed(store, "host 127.0.0.1")
+    await network.listen(Pod(pod("web")), port := free_port())
+    manager.forget_if_changed(store, "host 127.0.0.1")
+    assert is_open(port)
+    manager.forget_if_changed(store, "host 127.0.0.2")
+    assert not is_open(port)

@@ -1,0 +1,107 @@
+"""The routed mode: every pod has an address of the node's pod CIDRs, all in one namespace of wagid's own."""
+
+import asyncio
+import contextlib
+import functools
+import ipaddress
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from wagid.errors import WagidError
+from wagid.host import fdstore, state
+from wagid.model import Json, Pod
+from wagid.network import links, modes, namespaces, ranges
+from wagid.network.modes import Attachment
+from wagid.network.records import Records
+
+# The controller manager assigns a new Node's ranges within moments, often after its first pod is bound.
+RANGE_WAIT = 15.0
+NO_RANGE = (
+    "the routed mode has no pod CIDR: set podCidr, or join a cluster whose controller manager runs with "
+    "--allocate-node-cidrs"
+)
+
+
+def recall_cidrs(data_dir: Path) -> tuple[str, ...]:
+    """The Node's pod CIDRs when it was last seen, so that pods start while the API server is down."""
+    try:
+        return tuple(state.load(data_dir / "network" / "cidrs.json", "pod-cidrs", 1) or ())
+    except state.Damaged:
+        return ()
+
+
+def remember_cidrs(data_dir: Path, cidrs: Sequence[str]) -> None:
+    (data_dir / "network").mkdir(0o700, parents=True, exist_ok=True)
+    state.save(data_dir / "network" / "cidrs.json", "pod-cidrs", 1, list(cidrs))
+
+
+class Routed:
+    """Call `load`, and `use` as soon as the ranges are known. `wait` is how long a pod waits for that."""
+
+    def __init__(self, data_dir: Path, node_ips: Sequence[str], store: fdstore.Store, wait: float = 0):
+        self.cidrs: tuple[str, ...] = ()
+        self.identity = links.Identity.of(data_dir)
+        self._node_ips, self._store, self._wait = node_ips, store, wait
+        # Not synced: a power cut also ends every socket, and a pod's status still names its addresses.
+        self._records = Records(data_dir / "network" / "leases", "pod-ips", durable=False)
+        self._saved: dict[str, Json | None] = {}
+        self._leases = ranges.Leases(())
+        self.known = asyncio.Event()
+        self._building: asyncio.Task[fdstore.Held] | None = None
+
+    async def load(self) -> None:
+        self._saved = await self._records.load()
+
+    def use(self, cidrs: Sequence[str]) -> None:
+        """Start handing out these ranges. Other ranges take a restart."""
+        assert not self.cidrs
+        self.cidrs, self._leases = tuple(cidrs), ranges.Leases(cidrs)
+        for uid, record in sorted(self._saved.items()):
+            self._leases.restore(uid, record["ips"] if record else ())
+        self.known.set()
+
+    async def attach(self, pod: Pod) -> Attachment:
+        namespace = await self.namespace()
+        shown = [entry["ip"] for entry in (pod.raw.get("status") or {}).get("podIPs") or []]
+        self._saved.setdefault(pod.uid, None)
+        record = {"ips": list(self._leases.lease(pod.uid, shown))}
+        if self._saved[pod.uid] != record:
+            await self._records.save(pod.uid, record)
+            self._saved[pod.uid] = record
+        return Attachment(tuple(record["ips"]), namespace)
+
+    async def detach(self, uid: str) -> None:
+        if uid in self._saved:
+            await self._records.delete(uid)
+            self._saved.pop(uid, None)
+            self._leases.release(uid)
+
+    async def sweep(self, in_use: Callable[[str], bool]) -> None:
+        for uid in list(self._saved):
+            if not in_use(uid):
+                await self.detach(uid)
+
+    async def namespace(self) -> fdstore.Held:
+        """The pods' namespace, linked and routed. Callers share one attempt, which none can cancel."""
+        if not self.cidrs:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self.known.wait(), self._wait)
+            if not self.cidrs:
+                raise WagidError(NO_RANGE)
+        if self._building is None or (self._building.done() and self._building.exception()):
+            self._building = asyncio.create_task(self._build())
+        return await asyncio.shield(self._building)
+
+    async def _build(self) -> fdstore.Held:
+        for cidr in self.cidrs:
+            if ip := ranges.contains_any(ipaddress.ip_network(cidr), self._node_ips):
+                raise WagidError(f"the pod CIDR {cidr} holds the node's own address {ip}; use another range")
+        name = modes.store_name(modes.NAMESPACE, " ".join(self.cidrs))
+        for other in self._store.names():
+            if other.startswith(modes.NAMESPACE) and other != name:
+                self._store.remove(other)
+        if not self._store.get(name):
+            self._store.add(name, await namespaces.create())
+        namespace = self._store.get(name)[0]
+        await namespaces.off_loop(functools.partial(links.connect, namespace, self.identity, self.cidrs))
+        return namespace
