@@ -28,14 +28,14 @@ class ImageSettings(Settings):
         bool, Also(env="KRUSTLET_ALLOW_LOCAL_MODULES", flags=("--x-allow-local-modules",)), Reloadable
     ] = Field(False, description="Let cluster pods name files on the node as `file:PATH` or `fs/PATH`")
     max_image_size: Annotated[Size, Reloadable] = Field(
-        "2Gi", description="The most that one image may take, both as downloaded and unpacked"
+        2 * 2**30, description="The most that one image may take, both as downloaded and unpacked"
     )
     max_parallel_image_pulls: int = Field(4, ge=1, description="How many images are downloaded at once")
     image_pull_timeout: Annotated[Seconds, Reloadable] = Field(
         60, gt=0, description="How long a registry may stay silent before the pull fails"
     )
     image_max_unused_age: Annotated[Seconds, Reloadable] = Field(
-        "168h", description="How long an image that no pod uses is kept, unless the disk is short"
+        7 * 86400, description="How long an image that no pod uses is kept, unless the disk is short"
     )
 
     @field_validator("insecure_registries", "registry_ca")

@@ -1,0 +1,125 @@
+"""oras, crane and `wagid push` against docker-registry, with and without TLS and a password."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.registry import pull_secret, tar
+from tests.support.tools import tool
+from wagid.images.errors import PullError
+
+WASM = b"\0asm\1\0\0\0"
+
+
+@pytest.fixture
+def run(tmp_path, private_registry):
+    """Runs a client in a directory with app.wasm, logged in to the private registry."""
+    (tmp_path / "app.wasm").write_bytes(WASM)
+    environment = os.environ | {"DOCKER_CONFIG": str(tmp_path), "SSL_CERT_FILE": str(private_registry.ca)}
+
+    def run(name, *words, check=True):
+        program = [sys.executable, "-m", "wagid"] if name == "wagid" else [tool(name)]
+        result = subprocess.run([*program, *words], cwd=tmp_path, env=environment, capture_output=True)
+        assert (result.returncode == 0) == check, result.stderr
+        return result.stdout if check else result.stderr
+
+    user, password = private_registry.login
+    run("crane", "auth", "login", private_registry.host, "-u", user, "-p", password)
+    return run
+
+
+@pytest.fixture
+def pull(new_store, private_registry):
+    async def pull(reference):
+        store = new_store(registry_ca={private_registry.host: str(private_registry.ca)})
+        secret = pull_secret(private_registry.host, *private_registry.login)
+        image = (await store.ensure(reference, "Always", pull_secrets=[secret])).image
+        assert image.module.read_bytes() == WASM
+        return image
+
+    return pull
+
+
+@pytest.mark.parametrize(
+    "suffix",
+    ["", ":application/wasm", ":application/vnd.wasm.content.layer.v1+wasm", ":application/x-made-up"],
+)
+async def test_oras(run, pull, private_registry, suffix):
+    reference = f"{private_registry.host}/oras:v{len(suffix)}"
+    run("oras", "push", reference, f"app.wasm{suffix}")
+    assert (await pull(reference)).root is None
+
+
+async def test_oras_with_files_and_a_directory(run, pull, private_registry, tmp_path):
+    (tmp_path / "static").mkdir()
+    (tmp_path / "static/index.html").write_text("page")
+    (tmp_path / "notes.txt").write_text("note")
+    run("oras", "push", f"{private_registry.host}/oras-files:v1", "notes.txt", "static", "app.wasm")
+    root = (await pull(f"{private_registry.host}/oras-files:v1")).root
+    assert ((root / "static/index.html").read_text(), (root / "notes.txt").read_text()) == ("page", "note")
+
+
+async def test_crane(run, pull, private_registry, tmp_path):
+    name = f"{private_registry.host}/crane"
+    (tmp_path / "layer.tar").write_bytes(tar({"app.wasm": WASM, "etc/motd": b"hi"}))
+    run("crane", "append", "-f", "layer.tar", "-t", f"{name}:bare")
+    assert (await pull(f"{name}:bare")).entrypoint == ()
+    changes = ["--entrypoint=/app.wasm", "--env=A=1", "--set-platform=wasip1/wasm"]
+    run("crane", "mutate", f"{name}:bare", *changes, "-t", f"{name}:wasm")
+    run(
+        "crane",
+        "index",
+        "append",
+        "-m",
+        private_registry.push_linux("crane:linux"),
+        "-m",
+        f"{name}:wasm",
+        "-t",
+        name,
+    )
+    image = await pull(name)
+    assert (image.entrypoint, image.env, (image.root / "etc/motd").read_bytes()) == (
+        ("/app.wasm",),
+        {"A": "1"},
+        b"hi",
+    )
+    assert image.digest == run("crane", "digest", name).decode().strip()
+
+
+async def test_push_is_read_by_others_and_by_wagid(run, pull, private_registry, tmp_path):
+    reference = f"{private_registry.host}/pushed:v1"
+    pinned = run("wagid", "push", "app.wasm", reference).decode().strip()
+    assert pinned == f"{reference}@{run('crane', 'digest', reference).decode().strip()}"
+    run("oras", "pull", "-o", "out", reference)
+    assert (tmp_path / "out/app.wasm").read_bytes() == WASM
+    await pull(pinned)
+    (tmp_path / "config.json").unlink()
+    assert b"unauthorized" in run("wagid", "push", "app.wasm", reference, check=False)
+
+
+def test_push_to_plain_http(run, registry, tmp_path):
+    reference = f"{registry.host}/pushed-plain"
+    assert b"--insecure-registries" in run("wagid", "push", "app.wasm", reference, check=False)
+    assert b"not a Wasm module" in run("wagid", "push", "config.json", reference, check=False)
+    run("wagid", "push", "--plain-http", "app.wasm", reference)
+    layer = json.loads(run("crane", "manifest", reference))["layers"][0]
+    assert run("crane", "blob", f"{reference}@{layer['digest']}") == WASM
+
+
+async def test_plain_http_and_private_cas_only_where_set(new_store, registry, private_registry, tmp_path):
+    plain, private = registry.push(WASM, "options"), private_registry.push(WASM, "options")
+    ca, (user, password) = str(private_registry.ca), private_registry.login
+    with pytest.raises(PullError, match=f"--insecure-registries {registry.host}"):
+        await new_store().ensure(plain, "Always")
+    with pytest.raises(PullError, match=f"not trusted .* --registry-ca {private_registry.host}=FILE"):
+        await new_store(registry_ca={registry.host: ca}).ensure(private, "Always")
+    store = new_store(insecure_registries=[registry.host], registry_ca={private_registry.host: ca})
+    assert (await store.ensure(plain, "Always")).pulled
+    with pytest.raises(PullError, match="unauthorized"):
+        await store.ensure(private, "Always")
+    config = {"auths": {private_registry.host: {"username": user, "password": password}}}
+    (tmp_path / "docker.json").write_text(json.dumps(config))
+    assert (await store.ensure(private, "Always")).pulled
