@@ -13,5 +13,9 @@ class Refused(WagidError):
         self.reason = reason
 
 
+class CannotStart(WagidError):
+    """The container's own content keeps it from starting. That counts as a failed run (StartError)."""
+
+
 class Unsupported(WagidError):
     """The runtime lacks the operation that was asked of it."""

@@ -20,10 +20,11 @@ from wagid.contracts.runtime import (
     Step,
     Stop,
 )
-from wagid.errors import Refused, Unsupported, WagidError
+from wagid.errors import CannotStart, Refused, Unsupported, WagidError
 from wagid.model import DeviceNode, Image, Json, Mount, Pod, Usage
 
 __all__ = [
+    "CannotStart",
     "Container",
     "DeviceBackend",
     "DeviceNode",

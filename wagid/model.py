@@ -11,6 +11,7 @@ Stream = Literal["stdout", "stderr"]
 CONFIG_SOURCE = "kubernetes.io/config.source"
 CONFIG_HASH = "kubernetes.io/config.hash"
 CONFIG_MIRROR = "kubernetes.io/config.mirror"
+MANIFEST = "wagid/manifest"  # On a static pod: the file that it came from.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +62,12 @@ class Pod:
     @property
     def all_containers(self) -> list[Json]:
         return self.init_containers + self.containers
+
+    @property
+    def grace_period(self) -> float:
+        """Seconds that its containers are given to stop."""
+        default = self.spec.get("terminationGracePeriodSeconds", 30)
+        return float(self.metadata.get("deletionGracePeriodSeconds", default))
 
     @property
     def owner_kind(self) -> str | None:

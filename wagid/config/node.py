@@ -54,6 +54,7 @@ class NodeSettings(Settings):
         default_factory=lambda: default_dir("/etc/wagid/hooks", "CONFIG", "hooks"),
         description="Drop-in hooks (default: /etc/wagid/hooks)",
     )
+    hook_timeout: Seconds = Field(10, gt=0, description="How long a hook may take to load or to answer")
     runtime: str = Field("wasm", description="The runtime that shapes the Node and runs pods by default")
     runtime_config: Location | None = Field(None, description="That runtime's own configuration file")
     node_arch: str = Field(

@@ -31,6 +31,7 @@ class RuntimeContext:
     """What a runtime is told when it is opened."""
 
     node_name: str
+    node_ips: tuple[str, ...]
     state_dir: Path  # The runtime's own; it survives restarts.
     config_file: Path | None  # `--runtime-config`, for the runtime that `--runtime` names.
     config: Config
@@ -60,6 +61,7 @@ class Container:
     args: tuple[str, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     secret_env: frozenset[str] = frozenset()  # Names in `env` whose value came, even in part, from a Secret.
+    secret_args: bool = False  # A Secret's value was expanded into `command` or `args`.
     image: Image | None = None
     mounts: tuple[Mount, ...] = ()
     devices: tuple[DeviceNode, ...] = ()
@@ -165,6 +167,7 @@ class Runtime(ABC):
     """Runs pods. Only `name` and `run` are required. No method may block its event loop."""
 
     name: str  # For `--runtime`, and the RuntimeClass handler that picks it.
+    aliases: tuple[str, ...] = ()  # Further handlers that pick it.
     needs: frozenset[Step] = frozenset()
     # The runtime starts all of a pod's containers as one unit and orders them itself. `restartPolicy`
     # then applies to the unit, and the node runs no probes or lifecycle hooks.
@@ -184,8 +187,13 @@ class Runtime(ABC):
     async def prepare(self, launch: Launch) -> None:  # noqa: B027
         """Slow work that starts nothing, such as compiling. A launch that it replaces still runs meanwhile.
 
-        If it raises, the containers wait with CreateContainerError and it is tried again with back-off.
+        Raise CannotStart for a fault of the container itself, and Refused to fail the pod. After any other
+        error the containers wait with CreateContainerError, and it is tried again with back-off.
         """
+
+    async def writes_termination_log(self, pod: Pod, container: str) -> bool:
+        """Whether the container's mounts should hold its `terminationMessagePath` (needs `Step.VOLUMES`)."""
+        return True
 
     @abstractmethod
     async def run(self, launch: Launch) -> None:
@@ -205,10 +213,10 @@ class Runtime(ABC):
         Pods that arrive later are launched meanwhile, so spare what `run` has been given.
         """
 
-    def logs(
+    async def logs(
         self, launch_id: str, saved: Json, container: str, query: LogQuery
     ) -> AsyncIterator[LogLine] | None:
-        """The log of a launch, present or past, or None to serve what `launch.log` was given."""
+        """The log of a launch, present or past, as an iterator. None serves what `launch.log` was given."""
         return None
 
     async def exec(self, launch: Launch, container: str, request: Exec) -> int:
@@ -218,6 +226,13 @@ class Runtime(ABC):
     async def usage(self) -> Mapping[tuple[str, str], Usage]:
         """What running containers have used, by launch id and container name."""
         return {}
+
+    async def problems(self) -> Sequence[str]:
+        """What `wagid check` should say is wrong with this runtime now."""
+        return ()
+
+    async def collect(self, modules: frozenset[str], *, urgent: bool) -> None:  # noqa: B027
+        """Unused images were removed: drop what was made from any module but these (needs `Step.IMAGES`)."""
 
     async def reload(self, config: Config) -> None:  # noqa: B027
         """The configuration was read again."""

@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
 
 
 for _tag in ("timestamp", "binary", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
 
 
 def read(path: Path) -> list[Any]:

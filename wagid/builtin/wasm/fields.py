@@ -1,0 +1,134 @@
+"""Which pod fields the Wasm runtime honours. Any other is reported in an Event, or refuses the pod."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from wagid.errors import Refused
+from wagid.model import Json, Pod
+from wagid.volumes import support
+
+# `container.` stands for each of spec.containers and spec.initContainers. A name covers all below it,
+# apart from what LIMITS names.
+SUPPORTED = {
+    "spec": """
+        activeDeadlineSeconds affinity automountServiceAccountToken containers enableServiceLinks
+        hostNetwork hostname imagePullSecrets initContainers nodeName nodeSelector os overhead
+        preemptionPolicy priority priorityClassName readinessGates resourceClaims restartPolicy
+        runtimeClassName schedulerName schedulingGates serviceAccount serviceAccountName subdomain
+        terminationGracePeriodSeconds tolerations topologySpreadConstraints volumes
+    """,
+    "spec.securityContext": "fsGroup fsGroupChangePolicy runAsNonRoot",
+    "container": """
+        args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports readinessProbe
+        resources restartPolicy restartPolicyRules startupProbe terminationMessagePath
+        terminationMessagePolicy volumeDevices volumeMounts workingDir
+    """,
+    "container.securityContext": "allowPrivilegeEscalation capabilities readOnlyRootFilesystem runAsNonRoot",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    why: str
+    refused: bool = False
+    unless: tuple[Any, ...] = ()  # Values that wagid honours as it is, beside empty ones.
+
+
+_USER = Limit("guests have no user; their files belong to the workers' user")
+_SANDBOX = Limit(
+    "guests make no system calls; the Wasm sandbox confines them", unless=({"type": "RuntimeDefault"},)
+)
+_PRIVILEGE = Limit("a guest gets no privileges")
+_PROCESS = Limit("guests are not processes")
+_NAMES = Limit("outbound HTTP uses the node's resolver, or the cluster DNS")
+_STDIN = Limit("nothing can attach to a container; use kubectl exec")
+_HOST = Limit("probes and hooks reach only the pod itself")
+_GRPC = Limit("a guest cannot serve gRPC", refused=True)
+
+LIMITS = {
+    "spec.dnsConfig": _NAMES,
+    "spec.dnsPolicy": Limit(_NAMES.why, unless=("ClusterFirst", "ClusterFirstWithHostNet", "Default")),
+    "spec.hostAliases": _NAMES,
+    "spec.ephemeralContainers": Limit("they are not run"),
+    "spec.hostIPC": _PROCESS,
+    "spec.hostPID": _PROCESS,
+    "spec.hostUsers": _USER,
+    "spec.shareProcessNamespace": _PROCESS,
+    "spec.hostnameOverride": Limit("HOSTNAME is spec.hostname, or the pod's name"),
+    "spec.setHostnameAsFQDN": Limit("HOSTNAME is spec.hostname, or the pod's name"),
+    "spec.os.name": Limit("this node runs Wasm on Linux", refused=True, unless=("linux",)),
+    "spec.resources": Limit("its requests are counted, but only a container's limits are enforced"),
+    "spec.securityContext.supplementalGroups": _USER,
+    "spec.securityContext.supplementalGroupsPolicy": _USER,
+    "spec.securityContext.seLinuxChangePolicy": _SANDBOX,
+    "spec.securityContext.sysctls": Limit("pods share the node's kernel settings"),
+    **{
+        f"{holder}.securityContext.{name}": limit
+        for holder in ("spec", "container")
+        for name, limit in {
+            "runAsUser": _USER,
+            "runAsGroup": _USER,
+            "appArmorProfile": _SANDBOX,
+            "seccompProfile": _SANDBOX,
+            "seLinuxOptions": _SANDBOX,
+            "windowsOptions": Limit("this node runs Wasm on Linux"),
+        }.items()
+    },
+    "container.securityContext.privileged": _PRIVILEGE,
+    "container.securityContext.capabilities.add": _PRIVILEGE,
+    "container.securityContext.procMount": Limit(_PROCESS.why, unless=("Default",)),
+    "container.stdin": _STDIN,
+    "container.stdinOnce": _STDIN,
+    "container.tty": _STDIN,
+    "container.resizePolicy": Limit("new resources apply when the container next starts"),
+    "container.resources.limits.ephemeral-storage": Limit("only an emptyDir's sizeLimit is enforced"),
+    "container.ports.protocol": Limit("a guest serves only HTTP over TCP", unless=("TCP",)),
+    "container.env.valueFrom.fileKeyRef": Limit("variables cannot be read from files", refused=True),
+    "container.lifecycle.stopSignal": Limit("WASI has no signals"),
+    **{f"container.lifecycle.{hook}.httpGet.host": _HOST for hook in ("postStart", "preStop")},
+    **{
+        f"container.{kind}Probe.{name}": limit
+        for kind in ("startup", "liveness", "readiness")
+        for name, limit in {"httpGet.host": _HOST, "tcpSocket.host": _HOST, "grpc": _GRPC}.items()
+    },
+}
+
+_KNOWN = {f"{holder}.{name}" for holder, names in SUPPORTED.items() for name in names.split()} | {*SUPPORTED}
+_ABOVE_A_LIMIT = {path[: match.start()] for path in LIMITS for match in re.finditer(r"\.", path)}
+_KUBE_PROXY = re.compile(r"(^|/)kube-proxy(-[a-z0-9]+)?([:@][^/]*)?$")
+
+
+def check(pod: Pod) -> list[str]:
+    """A sentence for each field that is not honoured. Raises Refused if the pod cannot run without one."""
+    refused, reported = support.refused(pod), support.reported(pod)
+    holders = [("spec", "spec", pod.spec)]
+    for group in ("initContainers", "containers"):
+        for spec in pod.spec.get(group) or []:
+            holders.append(("container", f"spec.{group}[{spec['name']}]", spec))
+            if _KUBE_PROXY.search(spec["image"]):
+                message = f"{spec['image']} is kube-proxy, a Linux program, and this node runs WebAssembly"
+                raise Refused(message, "UnsupportedImage")
+    for path, shown, holder in holders:
+        for where, limit in _limited(holder, path, shown):
+            (refused if limit.refused else reported).append(
+                f"{where} is {'not supported' if limit.refused else 'ignored'}: {limit.why}"
+            )
+    if refused:
+        raise Refused("; ".join(refused), "UnsupportedField")
+    return reported
+
+
+def _limited(holder: Json, path: str, shown: str) -> Iterator[tuple[str, Limit]]:
+    for key, value in holder.items():
+        below, where = f"{path}.{key}", f"{shown}.{key}"
+        if limit := LIMITS.get(below):
+            if value is not False and value not in (None, "", [], {}, *limit.unless):
+                yield where, limit
+        elif path in SUPPORTED and below not in _KNOWN:
+            yield where, Limit("wagid does not know this field")
+        elif below in _ABOVE_A_LIMIT:
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, dict):
+                    yield from _limited(item, below, where)

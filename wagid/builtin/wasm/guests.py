@@ -1,0 +1,83 @@
+"""What a container's module is given: arguments, environment and outbound rights."""
+
+from collections.abc import Sequence
+
+from wagid.builtin.wasm.roles import Role
+from wagid.contracts.runtime import Container, Launch
+from wagid.gateway.specs import Guest, Handler, Outbound
+from wagid.model import Image
+from wagid.wasm.cache import Compiled
+
+_MODULE_SUFFIXES = (".wasm", ".wat")
+
+
+def image_of(container: Container) -> Image:
+    assert container.image, "the runtime needs Step.IMAGES"
+    return container.image
+
+
+def words(container: Container) -> tuple[str, ...]:
+    """The whole argv, by Kubernetes' rules for `command`, `args`, Entrypoint and Cmd."""
+    image = image_of(container)
+    if container.command:
+        return container.command + container.args
+    return image.entrypoint + (container.args or image.cmd)
+
+
+def entrypoint(container: Container, role: Role) -> str:
+    module, _, export = (container.command or ("",))[0].rpartition("#")
+    named = export if module.endswith(_MODULE_SUFFIXES) else None
+    return role.entrypoint or named or image_of(container).export or "_start"
+
+
+def exec_argv(container: Container, args: Sequence[str]) -> tuple[str, ...]:
+    """`args` are the module's arguments; they may also start with its name, as on other nodes."""
+    own = container.command or image_of(container).entrypoint
+    program = own[0] if own else container.name
+    return (
+        tuple(args)
+        if args and (args[0] == program or args[0].endswith(_MODULE_SUFFIXES))
+        else (program, *args)
+    )
+
+
+def guest(launch: Launch, role: Role, module: Compiled, cluster_domain: str) -> Guest:
+    pod, container = launch.pod, launch.container
+    image = image_of(container)
+    defaults = {
+        "HOSTNAME": pod.spec.get("hostname") or pod.name,
+        "PWD": container.spec.get("workingDir")
+        or image.working_dir
+        or "/",  # WASI has no other place for it.
+    }
+    search = (f"{pod.namespace}.svc.{cluster_domain}", f"svc.{cluster_domain}", cluster_domain)
+    return Guest(
+        id=launch.id,
+        module=module,
+        env={**defaults, **image.env, **container.env},
+        mounts=container.mounts,
+        devices=container.devices,
+        memory_limit=container.memory_limit,
+        cpu_limit=container.cpu_limit,
+        timeout=role.timeout,
+        outbound=Outbound(
+            allowed_hosts=role.allowed_hosts,
+            max_concurrency=role.max_concurrency,
+            restricted=not pod.static,
+            dns_search=() if pod.spec.get("dnsPolicy") == "Default" else search,
+        ),
+        on_stderr=lambda data: launch.log(container.name, data, "stderr"),
+    )
+
+
+def handler(container: Container, role: Role, served: Guest) -> Handler:
+    args = words(container)
+    only_the_module = len(args) == 1 and not container.args
+    return Handler(
+        route=role.route,
+        guest=served,
+        entrypoint=entrypoint(container, role),
+        argv_template=role.argv,
+        args=() if role.argv or only_the_module else args,
+        pass_authorization=role.pass_authorization,
+    )

@@ -1,0 +1,213 @@
+"""Runs each launch on the gateway: a handler until it is stopped, a command until it ends."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wagid import __version__
+from wagid.builtin.wasm import fields, guests, roles
+from wagid.builtin.wasm.sites import Prepared, Sites
+from wagid.config import Config
+from wagid.contracts.runtime import Exec, Launch, NodeShape, Runtime, RuntimeContext, Step
+from wagid.errors import CannotStart, WagidError
+from wagid.gateway.pool import Gateway
+from wagid.model import Pod, Stream, Usage
+from wagid.wasm.cache import CompileCache
+from wagid.wasm.errors import BadModule
+
+log = logging.getLogger(__name__)
+
+KILLED = 137
+
+
+@dataclass(slots=True)
+class _Held:
+    """What the gateway holds for one pod."""
+
+    sites: Sites
+    prepared: dict[str, Prepared] = field(default_factory=dict)  # By launch id, until its guest is retired.
+    retiring: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class WasmRuntime(Runtime):
+    name = "wasm"
+    aliases = ("wagi", "wasi")
+    needs = frozenset(Step)
+
+    async def open(self, context: RuntimeContext) -> None:
+        self._config = context.config
+        self._pods: dict[str, _Held] = {}
+        self._cache = CompileCache(context.state_dir / "compiled")
+        self._gateway = Gateway(context.config, context.node_ips)
+        await self._gateway.start()
+
+    async def shape_node(self) -> NodeShape:
+        arch = self._config.node_arch
+        keys = [f"{beta}kubernetes.io/{name}" for beta in ("", "beta.") for name in ("arch", "os")]
+        return NodeShape(
+            labels={**dict.fromkeys(keys, arch), "type": "krustlet"},
+            taints=[
+                {"key": "kubernetes.io/arch", "value": arch, "effect": effect}
+                for effect in ("NoSchedule", "NoExecute")
+            ],
+            node_info={
+                "architecture": arch.replace("wasm32", "wasm"),
+                "containerRuntimeVersion": f"wagid://{__version__}",
+            },
+        )
+
+    async def validate(self, pod: Pod) -> Sequence[str]:
+        reported = fields.check(pod)
+        roles.roles(pod)
+        return reported + roles.ignored(pod)
+
+    async def writes_termination_log(self, pod: Pod, container: str) -> bool:
+        return not roles.roles(pod)[container].addresses
+
+    async def prepare(self, launch: Launch) -> None:
+        container = launch.container
+        role, image = roles.roles(launch.pod)[container.name], guests.image_of(container)
+        try:
+            module = await self._cache.compile(image.module, image.module_digest)
+        except BadModule as error:
+            raise CannotStart(f'image "{image.reference}": {error}') from error
+        if (entrypoint := guests.entrypoint(container, role)) not in module.exports:
+            raise CannotStart(f'image "{image.reference}": the module exports no entry point {entrypoint!r}')
+        held = self._pods.get(launch.pod.uid) or _Held(Sites(self._gateway, launch.pod.uid))
+        self._pods[launch.pod.uid] = held
+        await self._retire(held, launch.id, 0)  # An earlier try at this launch may have left a guest.
+        guest = guests.guest(launch, role, module, self._config.cluster_domain)
+        held.prepared[launch.id] = Prepared(container.name, role, guest)
+        if role.addresses:
+            try:
+                handlers = await self._gateway.discover(guests.handler(container, role, guest))
+            except WagidError as error:
+                await self._retire(held, launch.id, 0)
+                raise CannotStart(f'image "{image.reference}": {error}') from error
+            sockets = {address: await launch.listen(address.port, address.host) for address in role.addresses}
+            held.prepared[launch.id] = Prepared(container.name, role, guest, handlers, sockets)
+
+    async def run(self, launch: Launch) -> None:
+        held = self._pods[launch.pod.uid]
+        prepared = held.prepared[launch.id]
+        await (self._serve if prepared.handlers else self._command)(launch, held, prepared)
+
+    async def _serve(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
+        name, grace = launch.container.name, launch.pod.grace_period
+        siblings = roles.roles(launch.pod) if launch.resumed else {}
+        sharing = [other for other, role in siblings.items() if set(role.addresses) & set(prepared.sockets)]
+        try:
+            replaced = await held.sites.put(prepared, after=sharing)
+        except Exception:
+            await held.sites.withdraw(name)
+            await self._retire(held, launch.id, 0)
+            raise
+        if replaced and replaced.guest.id != launch.id:
+            task = asyncio.create_task(self._retire(held, replaced.guest.id, grace))
+            held.retiring.add(task)
+            task.add_done_callback(held.retiring.discard)
+        where = ", ".join(
+            _url(listener.getsockname()) for group in prepared.sockets.values() for listener in group
+        )
+        routes = " ".join(handler.route for handler in prepared.handlers)
+        log.info("%s: %s serves %s on %s", launch.pod, name, routes, where)
+        launch.running(name)
+        stop = await launch.stop_requested()
+        if not stop.replaced:
+            await held.sites.withdraw(name)
+            await self._retire(held, launch.id, stop.grace)
+        launch.exited(name, 0)
+
+    async def _command(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
+        """WASI has no signal to ask a command to end, so a stop kills it at once."""
+        container, name = launch.container, launch.container.name
+
+        async def write(stream: Stream, data: bytes) -> None:
+            launch.log(name, data, stream)
+
+        if launch.resumed:
+            launch.exited(name, KILLED, "Error", "Killed because wagid restarted")
+            return await self._retire(held, launch.id, 0)
+        command = asyncio.create_task(
+            self._gateway.run_command(
+                prepared.guest,
+                guests.words(container) or (name,),
+                entrypoint=guests.entrypoint(container, prepared.role),
+                stdin=None,
+                write=write,
+                on_start=lambda: launch.running(name),
+            )
+        )
+        stop = asyncio.create_task(launch.stop_requested())
+        try:
+            await asyncio.wait([command, stop], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stop.cancel()
+            command.cancel()
+            await asyncio.wait([command])
+            if not command.cancelled() and command.exception() is None:
+                result = command.result()
+                if result.message:
+                    launch.log(name, f"wagid: {result.message}\n".encode(errors="replace"), "stderr")
+                launch.exited(name, result.code, result.reason, result.message)
+        await self._retire(held, launch.id, 0)
+        if command.cancelled():
+            launch.exited(name, KILLED, "Error")
+        else:
+            command.result()
+        return None
+
+    async def exec(self, launch: Launch, container: str, request: Exec) -> int:
+        held = self._pods.get(launch.pod.uid)
+        if not held or not (prepared := held.prepared.get(launch.id)):
+            raise WagidError(f'container "{container}" is not running')
+        argv = guests.exec_argv(launch.container, request.args)
+        result = await self._gateway.run_command(
+            prepared.guest, argv, stdin=request.stdin, write=request.write
+        )
+        if result.message:
+            await request.write("stderr", f"wagid: {result.message}\n".encode(errors="replace"))
+        return result.code
+
+    async def release(self, pod: Pod) -> None:
+        if held := self._pods.get(pod.uid):
+            await held.sites.close()
+            if held.retiring:
+                await asyncio.wait(held.retiring)
+            for launch_id in list(held.prepared):
+                await self._retire(held, launch_id, 0)
+            del self._pods[pod.uid]
+
+    async def _retire(self, held: _Held, launch_id: str, grace: float) -> None:
+        if launch_id in held.prepared:
+            await self._gateway.retire(launch_id, grace)
+            held.prepared.pop(launch_id, None)
+
+    async def usage(self) -> Mapping[tuple[str, str], Usage]:
+        measured = await self._gateway.usage()
+        return {
+            (launch_id, prepared.name): measured.get(launch_id, Usage())
+            for held in self._pods.values()
+            for launch_id, prepared in held.prepared.items()
+        }
+
+    async def problems(self) -> Sequence[str]:
+        return self._gateway.problems()
+
+    async def collect(self, modules: frozenset[str], *, urgent: bool) -> None:
+        running = {
+            item.guest.module.digest for held in self._pods.values() for item in held.prepared.values()
+        }
+        await self._cache.collect(modules | running, urgent=urgent)
+
+    async def reload(self, config: Config) -> None:
+        self._config = config
+
+    async def close(self) -> None:
+        await self._gateway.close()
+
+
+def _url(address: tuple[str, int]) -> str:
+    host, port = address[:2]
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,78 @@
+"""One pod's addresses in the gateway. Containers come and go on their own, but can share an address."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wagid.builtin.wasm.roles import Address, Role
+from wagid.gateway.pool import Gateway
+from wagid.gateway.specs import Guest, Handler
+
+# After a daemon restart clients already wait on the socket, and must not get 404 from half of the routes.
+SIBLING_SECONDS = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A container that is ready to run. A command has no handlers or sockets."""
+
+    name: str
+    role: Role
+    guest: Guest
+    handlers: Sequence[Handler] = ()
+    sockets: Mapping[Address, Sequence[socket.socket]] = field(default_factory=dict)
+
+
+class Sites:
+    def __init__(self, gateway: Gateway, uid: str) -> None:
+        self._gateway = gateway
+        self._uid = uid
+        self._serving: dict[str, Prepared] = {}  # By container name.
+        self._sockets: dict[Address, Sequence[socket.socket]] = {}
+        self._arrived: set[str] = set()
+        self._arrival = asyncio.Event()
+        self._lock = asyncio.Lock()
+
+    async def put(self, prepared: Prepared, *, after: Sequence[str] = ()) -> Prepared | None:
+        """Serve the container, together with those named in `after`. Returns what it replaces."""
+        replaced = self._serving.get(prepared.name)
+        self._serving[prepared.name] = prepared
+        self._arrived.add(prepared.name)
+        self._arrival.set()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(SIBLING_SECONDS):
+                while not self._arrived.issuperset(after):
+                    self._arrival.clear()
+                    await self._arrival.wait()
+        await self._publish({**(replaced.sockets if replaced else {}), **prepared.sockets})
+        return replaced
+
+    async def withdraw(self, name: str) -> None:
+        """Its routes stop matching. An address with none left answers 503 until the pod ends."""
+        if prepared := self._serving.pop(name, None):
+            await self._publish(prepared.sockets)
+
+    async def close(self) -> None:
+        async with self._lock:
+            self._serving.clear()
+            for address in list(self._sockets):
+                await self._gateway.remove(self._site(address))
+                del self._sockets[address]
+
+    def _site(self, address: Address) -> str:
+        return f"{self._uid} {address.host or ''}:{address.port}"
+
+    async def _publish(self, changed: Mapping[Address, Sequence[socket.socket]]) -> None:
+        async with self._lock:
+            self._sockets.update(changed)
+            for address, sockets in changed.items():
+                members = [member for member in self._serving.values() if address in member.sockets]
+                members.sort(key=lambda member: member.role.order)
+                await self._gateway.serve(
+                    self._site(address),
+                    sockets,
+                    [handler for member in members for handler in member.handlers],
+                    healthz=any(member.role.routed for member in members),
+                )

@@ -1,0 +1,38 @@
+"""`wagid run`: the node daemon."""
+
+import argparse
+import functools
+import logging
+import os
+import resource
+import signal
+
+from wagid.config import loading
+from wagid.host import fdstore
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    loading.add_flags(parser)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    store = fdstore.store()  # Before anything else opens a file or starts a child.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until there is a configuration to reload.
+    load = functools.partial(loading.load, arguments)
+    config = load()
+
+    import uvloop
+
+    from wagid.daemon.main import Daemon, Ending
+    from wagid.logs import daemon as daemon_log
+
+    daemon_log.configure(config)
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each pod holds a few descriptors.
+    os.umask(0o022)
+    ending = uvloop.run(Daemon(config, load).run())
+    logging.shutdown()
+    if ending is Ending.EXEC:
+        store.reexec()
+    store.flush()
+    return 0

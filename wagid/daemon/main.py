@@ -1,0 +1,127 @@
+"""Starts the node's parts in order, and answers signals until it is time to go."""
+
+import asyncio
+import enum
+import functools
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+
+from wagid import __version__
+from wagid.config import Config, loading
+from wagid.daemon import api, cluster, hooks, pods
+from wagid.daemon.context import Context
+from wagid.errors import WagidError
+from wagid.host import addresses, systemd
+from wagid.pods.checkpoints import Checkpoints
+
+log = logging.getLogger(__name__)
+
+STATUS_SECONDS = 5
+
+
+class Ending(enum.Enum):
+    STOP = enum.auto()  # Drain, then exit.
+    HAND_OVER = enum.auto()  # Exit and leave every pod to the next daemon.
+    EXEC = enum.auto()  # The same, and become that daemon.
+
+
+_SIGNALS = {signal.SIGTERM: Ending.STOP, signal.SIGINT: Ending.STOP, signal.SIGUSR2: Ending.HAND_OVER}
+
+
+class Daemon:
+    def __init__(self, config: Config, load: Callable[[], Config]) -> None:
+        self._config = config  # As last loaded. The context's may differ in what the cluster decides.
+        self._load = load
+        self._endings: asyncio.Queue[Ending] = asyncio.Queue()
+        self._manager = systemd.manager()
+
+    async def run(self) -> Ending:
+        config, loop = self._config, asyncio.get_running_loop()
+        for number, ending in _SIGNALS.items():
+            loop.add_signal_handler(number, self._endings.put_nowait, ending)
+        reloads = asyncio.Event()
+        loop.add_signal_handler(signal.SIGHUP, reloads.set)
+        checkpoints = Checkpoints(config.data_dir, config.run_dir)  # First: it locks out a second daemon.
+        restart = functools.partial(self._endings.put_nowait, Ending.EXEC)
+        context = Context(config, await addresses.node_ips(config.node_ip), restart)
+        async with context.stack:
+            context.keep_running("the watchdog", self._feed_watchdog)
+            describe, drain = await self._start(context, checkpoints)
+            context.keep_running("reloading", functools.partial(self._reload_on, reloads, context, describe))
+            log.info("wagid %s is ready: %s", __version__, describe())
+            self._manager.ready(describe())
+            context.keep_running("reporting to systemd", functools.partial(self._report, describe))
+            ending = await self._endings.get()
+            if ending is Ending.EXEC:
+                self._manager.reloading("restarting")
+            else:
+                self._manager.stopping("draining" if ending is Ending.STOP else "restarting")
+            if ending is Ending.STOP:
+                await self._until_another_signal(drain)
+        return ending
+
+    async def _start(
+        self, context: Context, checkpoints: Checkpoints
+    ) -> tuple[Callable[[], str], Callable[[], Awaitable[None]]]:
+        """Returns how to describe the running node, and how to drain it."""
+        joined = await cluster.connect(context)
+        running = await pods.start(context, joined, await hooks.start(context), checkpoints)
+        manager = running.manager
+        cluster.start(context, joined, running.shape, running.collect)
+        await api.start(context, joined, manager, running.devices, running.problems)
+
+        def describe() -> str:
+            count = sum(not view.machine.record.phase for view in manager.views())
+            trouble = next(iter(joined.problems()), "") if joined else ""
+            role = f"node {context.config.node_name}" if joined else "standalone"
+            return f"{role}, {count} pod{'s' * (count != 1)}{trouble and '; ' + trouble}"
+
+        async def drain() -> None:
+            manager.gate.close()
+            if joined:
+                await cluster.drain(context, joined, lambda: [view.pod for view in manager.views()])
+
+        return describe, drain
+
+    async def _until_another_signal(self, work: Callable[[], Awaitable[None]]) -> None:
+        tasks = [asyncio.ensure_future(work()), asyncio.ensure_future(self._endings.get())]
+        done, waiting = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in waiting:
+            task.cancel()
+        await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+
+    async def _feed_watchdog(self) -> None:
+        while seconds := self._manager.watchdog_interval:
+            self._manager.watchdog()
+            await asyncio.sleep(seconds)
+
+    async def _report(self, describe: Callable[[], str]) -> None:
+        last = ""
+        while self._manager.address:
+            if (text := describe()) != last:
+                self._manager.status(last := text)
+            await asyncio.sleep(STATUS_SECONDS)
+
+    async def _reload_on(self, asked: asyncio.Event, context: Context, describe: Callable[[], str]) -> None:
+        while await asked.wait():
+            asked.clear()
+            self._manager.reloading("reloading")
+            try:
+                self._reload(context)
+            except WagidError as error:
+                log.error("the new configuration is refused, and the old one stays: %s", error)
+            finally:
+                self._manager.ready(describe())
+
+    def _reload(self, context: Context) -> None:
+        new = self._load()
+        self._config, later = loading.reloaded(self._config, new)
+        context.config, _ = loading.reloaded(context.config, new)
+        for apply in context.on_reload:
+            apply(context.config)
+        log.info("the configuration is reloaded")
+        if later:
+            log.warning("these settings take effect at the next restart: %s", ", ".join(later))

@@ -1,0 +1,180 @@
+"""Wires pods to their sources and to the parts of the node that they use."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+
+from wagid.backoff import Backoff
+from wagid.config import Config
+from wagid.contracts.runtime import NodeShape
+from wagid.daemon import logs, network, plugins, volumes
+from wagid.daemon.cluster import Cluster
+from wagid.daemon.context import Context
+from wagid.errors import WagidError
+from wagid.hooks.registry import Hooks
+from wagid.hooks.runtimes import Runtimes
+from wagid.host import inotify, machine
+from wagid.images.store import ImageStore
+from wagid.model import Json
+from wagid.pods import static
+from wagid.pods.apiserver import ClusterPods, RuntimeClasses
+from wagid.pods.checkpoints import Checkpoints
+from wagid.pods.context import Parts
+from wagid.pods.events import PodEvents
+from wagid.pods.manager import PodManager
+from wagid.pods.service_variables import ServiceVariables
+
+log = logging.getLogger(__name__)
+
+COLLECT_SECONDS = 3600
+# inotify does not see a change to the file that a symlinked manifest points at.
+RESCAN_SECONDS = 20
+LAST_STATUS_SECONDS = 1
+
+
+@dataclass
+class Pods:
+    manager: PodManager
+    runtimes: Runtimes
+    plugins: plugins.Plugins
+    manifest_problems: list[str] = field(default_factory=list)
+
+    async def shape(self) -> NodeShape:
+        return await (await self.runtimes.runtime(self.manager.parts.config.runtime)).shape_node()
+
+    async def collect(self, *, urgent: bool = True) -> None:
+        """Remove unused images, and what runtimes made from them."""
+        modules = frozenset(
+            await self.manager.parts.images.collect(self.manager.image_digests(), urgent=urgent)
+        )
+        await self.runtimes.each("collect", lambda runtime: runtime.collect(modules, urgent=urgent))
+
+    async def problems(self) -> list[str]:
+        damaged = self.manager.parts.checkpoints.damaged
+        return [*self.manifest_problems, *damaged, *self.plugins.problems(), *await self.runtimes.problems()]
+
+    def devices(self) -> list[Json]:
+        return self.plugins.devices()
+
+
+async def start(context: Context, cluster: Cluster | None, hooks: Hooks, checkpoints: Checkpoints) -> Pods:
+    config = context.config
+    events = PodEvents([hooks.pod_event, *([cluster.events.send] if cluster else [])])
+    capacity = machine.capacity(config.data_dir)
+
+    def allocatable() -> Mapping[str, str]:
+        return cluster.node.allocatable() if cluster else {**capacity, "pods": str(context.config.max_pods)}
+
+    pod_logs = await logs.start(context)
+    hosted = await plugins.start(context, cluster, events)
+    runtimes = Runtimes(hooks, config, context.node_ips)
+    parts = Parts(
+        config=config,
+        host_ips=context.node_ips,
+        allocatable=allocatable,
+        policy=runtimes,
+        classes=RuntimeClasses(cluster.api if cluster else None),
+        events=events,
+        checkpoints=checkpoints,
+        resources=hosted.resources,
+        network=await network.start(context, cluster),
+        volumes=await volumes.start(context, cluster, events, hosted.csi, allocatable),
+        images=ImageStore(config),
+        logs=pod_logs,
+        objects=cluster.objects if cluster else None,
+        services=ServiceVariables(),
+    )
+    context.stack.push_async_callback(parts.checkpoints.close)
+    context.stack.push_async_callback(runtimes.close)
+    manager = PodManager(parts)
+    pods = Pods(manager, runtimes, hosted)
+    await _open_default_runtime(pods, hooks, cluster, capacity)
+    parts.volumes.on_exceeded = manager.evict
+    hooks.on_change.append(manager.gate.reconsider)
+    context.on_reload += [parts.images.reload, functools.partial(_reload, context, pods)]
+    _follow_sources(context, cluster, pods)
+    context.keep_running("cleaning up", functools.partial(_clean_up, pods))
+    return pods
+
+
+async def _open_default_runtime(
+    pods: Pods, hooks: Hooks, cluster: Cluster | None, capacity: dict[str, str]
+) -> None:
+    """A bad `--runtime` or runtime configuration stops the start. A broken hook file does not."""
+    if hooks.runtime(pods.manager.parts.config.runtime) is None:
+        try:
+            hooks.check_loaded()
+        except WagidError:
+            return
+    shape = await pods.shape()
+    capacity.update(shape.capacity or {})
+    if cluster:
+        cluster.node.facts.shape = shape
+
+
+def _reload(context: Context, pods: Pods, config: Config) -> None:
+    pods.manager.parts.config = config
+    context.keep_running("reloading runtimes", functools.partial(pods.runtimes.reload, config))
+
+
+def _follow_sources(context: Context, cluster: Cluster | None, pods: Pods) -> None:
+    manager = pods.manager
+    source = ClusterPods(cluster.api, cluster.node, manager) if cluster else None
+    if source:
+        context.stack.push_async_callback(source.publisher.close, LAST_STATUS_SECONDS)
+    context.stack.push_async_callback(manager.close)
+    manager.restore()
+
+    def scan() -> None:
+        config = context.config
+        before = [view.pod for view in manager.views() if view.pod.static and not view.machine.record.gone]
+        found = static.scan(
+            config.manifests_dir, config.node_name, joined=bool(source), before=before, cache=cache
+        )
+        for problem in found.problems:
+            if problem not in pods.manifest_problems:
+                log.error("%s", problem)
+        pods.manifest_problems = found.problems
+        manager.replace(found.pods, static=True)
+        if source:
+            source.mirrors.want(found.pods)
+
+    async def follow_manifests() -> None:
+        async for _ in inotify.changes(context.config.manifests_dir, resync=RESCAN_SECONDS):
+            scan()
+
+    cache: static.Cache = {}
+    scan()
+    context.keep_running("following the manifests directory", follow_manifests)
+    if source:
+        context.keep_running("watching pods", source.follow_pods)
+        context.keep_running("watching services", source.follow_services)
+        context.keep_running("mirroring static pods", source.mirrors.run)
+    else:
+        manager.replace((), static=False)
+
+
+async def _clean_up(pods: Pods) -> None:
+    """Once all pods are known, free what belongs to none of them. From then on, collect images."""
+    parts, backoff = pods.manager.parts, Backoff(1, 300)
+
+    async def adopt(uids: frozenset[str]) -> None:
+        if not await pods.runtimes.each("adopt what it left running", lambda runtime: runtime.adopt(uids)):
+            raise WagidError("a runtime could not look for leftovers")
+
+    sweeps: list[Callable[[frozenset[str]], Awaitable[None]]]
+    sweeps = [adopt, parts.network.sweep, parts.volumes.sweep, parts.resources.sweep, parts.logs.sweep]
+    parts.checkpoints.sweep_secrets(await pods.manager.all_known())
+    while sweeps:
+        for sweep in list(sweeps):
+            try:
+                await sweep(await pods.manager.all_known())
+                sweeps.remove(sweep)
+            except (WagidError, OSError) as error:
+                log.warning("leftovers of earlier pods are not freed yet: %s", error)
+        await asyncio.sleep(backoff.next())
+    while True:
+        await pods.collect(urgent=False)
+        await asyncio.sleep(COLLECT_SECONDS)

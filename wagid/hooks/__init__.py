@@ -1,0 +1,1 @@
+"""Finds plugins, built in, installed or dropped in, and calls their hooks."""

@@ -1,0 +1,125 @@
+"""Loads one plugin, from a drop-in file or an entry point, and checks it against the hook specs."""
+
+import importlib.util
+import inspect
+import itertools
+import os
+import stat
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+import pluggy
+
+from wagid import hookspecs
+from wagid.errors import WagidError
+from wagid.hookspecs import DeviceBackend, Runtime
+from wagid.host import files
+
+T = TypeVar("T")
+Fingerprint = tuple[tuple[Any, ...], ...]
+
+_serial = itertools.count()
+
+
+@dataclass(slots=True)
+class Plugin:
+    """Each plugin has a pluggy manager of its own, so that it can be called, timed and blamed alone."""
+
+    hook: pluggy.HookRelay
+    runtimes: list[Runtime] = field(default_factory=list)
+    backends: list[DeviceBackend] = field(default_factory=list)
+
+
+def from_module(module: object) -> Plugin:
+    manager = pluggy.PluginManager("wagid")
+    manager.add_hookspecs(hookspecs)
+    for name, value in vars(module).items():
+        if inspect.isfunction(value) and name.startswith("wagid_"):
+            if not manager.parse_hookimpl_opts(module, name):
+                raise WagidError(f"{name} lacks the @hookimpl decorator")
+            if inspect.iscoroutinefunction(value):
+                raise WagidError(f"{name} must be a plain function, not async")
+    try:
+        manager.register(module, "this file")
+        manager.check_pending()
+    except pluggy.PluginValidationError as error:
+        raise WagidError(" ".join(str(error).split())) from None
+    return Plugin(
+        manager.hook,
+        _offered(manager.hook.wagid_runtimes, Runtime),  # type: ignore[type-abstract]
+        _offered(manager.hook.wagid_device_backends, DeviceBackend),  # type: ignore[type-abstract,unused-ignore]
+    )
+
+
+def _offered(hook: pluggy.HookCaller, kind: type[T]) -> list[T]:
+    offered = [item for result in hook() for item in ([result] if isinstance(result, kind) else result)]
+    for item in offered:
+        if not isinstance(item, kind) or not isinstance(getattr(item, "name", None), str):
+            raise WagidError(
+                f"{hook.name} must return {kind.__name__} objects that have a name, not {item!r}"
+            )
+    return offered
+
+
+def drop_ins(directory: Path) -> list[Path]:
+    """The `*.py` files and packages in the hooks directory. Names that start with `_` are left alone."""
+    try:
+        entries = sorted(directory.iterdir())
+    except FileNotFoundError:
+        return []
+    return [
+        path
+        for path in entries
+        if not files.is_scratch(path.name) and not path.name.startswith("_")
+        if path.suffix == ".py" or (path / "__init__.py").exists()
+    ]
+
+
+def parts_of(path: Path) -> list[Path]:
+    """A drop-in's files and directories."""
+    below = path.rglob("*") if path.is_dir() else ()
+    return [path, *sorted(part for part in below if part.is_dir() or part.suffix in (".py", ".pyc", ".so"))]
+
+
+def fingerprint(path: Path) -> Fingerprint:
+    """Changes whenever the drop-in's code, or who may write it, does."""
+    marks: list[tuple[Any, ...]] = []
+    for part in (path.parent, *parts_of(path)):
+        try:
+            info = part.stat()
+        except OSError:
+            continue
+        content = (info.st_ino, info.st_size, info.st_ctime_ns) if stat.S_ISREG(info.st_mode) else ()
+        if "__pycache__" not in part.parts:
+            marks.append((part, info.st_mode, info.st_uid, *content))
+    return tuple(marks)
+
+
+def from_path(path: Path) -> Plugin:
+    """Hooks run with the node's credentials, so only root and wagid's own user may be able to change them."""
+    for part in {path.parent, path.resolve().parent, *parts_of(path)}:
+        info = part.stat()
+        if info.st_uid not in (0, os.geteuid()):
+            raise WagidError(f"{part} belongs to user {info.st_uid}; chown it to root")
+        if info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise WagidError(f"{part} is writable by others; chmod go-w it")
+    return from_module(_import(path))
+
+
+def _import(path: Path) -> ModuleType:
+    """Under a fresh name, so that the last good version is untouched if this one fails."""
+    name = f"wagid_hook_{next(_serial)}_{path.stem}"
+    source = path / "__init__.py" if path.is_dir() else path
+    spec = importlib.util.spec_from_file_location(name, source)
+    assert spec
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        # Not through the loader, whose bytecode cache misses an edit within the same second.
+        exec(compile(source.read_bytes(), source, "exec", dont_inherit=True), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

@@ -1,0 +1,118 @@
+"""A runtime from a drop-in file or an installed package, kept on its own event loop."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
+
+from wagid.config import Config
+from wagid.contracts.runtime import Exec, Launch, LogLine, LogQuery, NodeShape, Runtime, RuntimeContext
+from wagid.hooks.offloop import HookFailed, Loop
+from wagid.model import Json, Pod, Stream, Usage
+
+T = TypeVar("T")
+
+# `prepare` and `release` may wait for something slow, such as a download. They get this many deadlines.
+SLOW_CALL_FACTOR = 30
+
+
+async def _next(items: AsyncIterator[T]) -> T | None:
+    return await anext(items, None)
+
+
+class RuntimeProxy(Runtime):
+    """Every call but `run`, `exec` and reading logs has a deadline."""
+
+    def __init__(
+        self, runtime: Runtime, origin: str, seconds: float, on_failure: Callable[[str], None]
+    ) -> None:
+        self.name, self.aliases = runtime.name, tuple(runtime.aliases)
+        self.needs, self.whole_pod = frozenset(runtime.needs), bool(runtime.whole_pod)
+        self._runtime = runtime
+        self._origin = origin
+        self._seconds = seconds
+        self._on_failure = on_failure
+        self._loop: Loop | None = None
+
+    async def _call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], factor: int | None = 1) -> T:
+        self._loop = self._loop or Loop(self._origin)
+        try:
+            return await self._loop.call(f"{self.name}.{what}", work, factor and factor * self._seconds)
+        except HookFailed as error:
+            self._on_failure(str(error))
+            raise
+
+    async def open(self, context: RuntimeContext) -> None:
+        await self._call("open", lambda: self._runtime.open(context))
+
+    async def shape_node(self) -> NodeShape:
+        return await self._call("shape_node", self._runtime.shape_node)
+
+    async def validate(self, pod: Pod) -> Sequence[str]:
+        return [str(note) for note in await self._call("validate", lambda: self._runtime.validate(pod)) or ()]
+
+    async def writes_termination_log(self, pod: Pod, container: str) -> bool:
+        return await self._call(
+            "writes_termination_log", lambda: self._runtime.writes_termination_log(pod, container)
+        )
+
+    async def prepare(self, launch: Launch) -> None:
+        await self._call("prepare", lambda: self._runtime.prepare(launch), SLOW_CALL_FACTOR)
+
+    async def run(self, launch: Launch) -> None:
+        await self._call("run", lambda: self._runtime.run(launch), None)
+
+    async def release(self, pod: Pod) -> None:
+        await self._call("release", lambda: self._runtime.release(pod), SLOW_CALL_FACTOR)
+
+    async def adopt(self, pod_uids: frozenset[str]) -> None:
+        await self._call("adopt", lambda: self._runtime.adopt(pod_uids), SLOW_CALL_FACTOR)
+
+    async def logs(
+        self, launch_id: str, saved: Json, container: str, query: LogQuery
+    ) -> AsyncIterator[LogLine] | None:
+        lines = await self._call("logs", lambda: self._runtime.logs(launch_id, saved, container, query))
+        return None if lines is None else self._lines(lines)
+
+    async def _lines(self, lines: AsyncIterator[LogLine]) -> AsyncIterator[LogLine]:
+        while line := await self._call("logs", lambda: _next(lines), None):
+            yield line
+
+    async def exec(self, launch: Launch, container: str, request: Exec) -> int:
+        control = asyncio.get_running_loop()
+
+        async def back(work: Coroutine[Any, Any, T]) -> T:
+            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, control))
+
+        async def stdin(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+            while (chunk := await back(_next(chunks))) is not None:
+                yield chunk
+
+        async def write(stream: Stream, data: bytes) -> None:
+            await request.write(stream, data)
+
+        carried = dataclasses.replace(
+            request,
+            stdin=None if request.stdin is None else stdin(request.stdin),
+            write=lambda stream, data: back(write(stream, data)),
+        )
+        return int(await self._call("exec", lambda: self._runtime.exec(launch, container, carried), None))
+
+    async def usage(self) -> Mapping[tuple[str, str], Usage]:
+        return dict(await self._call("usage", self._runtime.usage))
+
+    async def problems(self) -> Sequence[str]:
+        return list(await self._call("problems", self._runtime.problems))
+
+    async def collect(self, modules: frozenset[str], *, urgent: bool) -> None:
+        await self._call("collect", lambda: self._runtime.collect(modules, urgent=urgent), SLOW_CALL_FACTOR)
+
+    async def reload(self, config: Config) -> None:
+        await self._call("reload", lambda: self._runtime.reload(config))
+
+    async def close(self) -> None:
+        try:
+            await self._call("close", self._runtime.close)
+        finally:
+            if self._loop:
+                self._loop.close()

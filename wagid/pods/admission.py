@@ -1,0 +1,111 @@
+"""Whether a pod fits beside the others: requested resources and host ports."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from wagid import units
+from wagid.errors import Refused
+from wagid.model import Json, Pod
+from wagid.network.ports import overlap
+from wagid.pods.record import kind_of
+
+# Extended resources are the device manager's to judge.
+_COUNTED = ("pods", "cpu", "memory", "ephemeral-storage")
+# These controllers replace a failed pod at once and without end.
+_RECREATORS = {"DaemonSet", "ReplicaSet", "StatefulSet", "ReplicationController"}
+
+Port = tuple[str, int]
+
+
+class Misfit(Refused):
+    """A refusal for a cause that the scheduler can see, so that a replacement is not sent here again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    resources: Mapping[str, int]  # CPU in millicores.
+    ports: Collection[Port]
+    scheduled_ports: Collection[int]  # Those of them that are a `hostPort` in the spec.
+
+
+def demand(pod: Pod, ports: Collection[Port]) -> Demand:
+    declared = {port.get("hostPort", 0) for spec in pod.all_containers for port in spec.get("ports") or []}
+    return Demand({name: _request(pod, name) for name in _COUNTED}, ports, declared)
+
+
+def waits_instead_of_failing(pod: Pod, refusal: Refused) -> bool:
+    """Failing such a pod would only bring its twin here, over and over."""
+    return pod.owner_kind == "DaemonSet" or (
+        pod.owner_kind in _RECREATORS and not isinstance(refusal, Misfit)
+    )
+
+
+def _amount(name: str, text: str | int) -> int:
+    return units.millis(text) if name == "cpu" else units.whole(text)
+
+
+def _request(pod: Pod, name: str) -> int:
+    """As the scheduler counts: the most that runs at one time, plus the pod's overhead."""
+    if name == "pods":
+        return 1
+
+    def of(holder: Json) -> int:
+        return _amount(name, ((holder.get("resources") or {}).get("requests") or {}).get(name, 0))
+
+    sidecars = peak = 0
+    for spec in pod.init_containers:
+        peak = max(peak, sidecars + of(spec))
+        if kind_of(pod, spec) == "sidecar":
+            sidecars += of(spec)
+    containers = max(peak, sidecars + sum(of(spec) for spec in pod.containers))
+    return (of(pod.spec) or containers) + _amount(name, (pod.spec.get("overhead") or {}).get(name, 0))
+
+
+class Ledger:
+    """What admitted pods have taken, by UID."""
+
+    def __init__(self) -> None:
+        self._demands: dict[str, Demand] = {}
+        self._used: Counter[str] = Counter()
+        self._ports: dict[int, dict[str, set[str]]] = defaultdict(dict)  # Port, UID, addresses.
+
+    def __contains__(self, uid: str) -> bool:
+        return uid in self._demands
+
+    def check(self, wanted: Demand, allocatable: Mapping[str, str], without: Collection[str] = ()) -> None:
+        """Raise Refused, with the kubelet's reason, unless it fits once the pods `without` have gone."""
+        for name, amount in wanted.resources.items():
+            if amount and name in allocatable:
+                capacity = _amount(name, allocatable[name])
+                leaving = sum(self._demands[uid].resources[name] for uid in without if uid in self._demands)
+                if (used := self._used[name] - leaving) + amount > capacity:
+                    raise Misfit(
+                        f"Node didn't have enough resource: {name}, "
+                        f"requested: {amount}, used: {used}, capacity: {capacity}",
+                        f"OutOf{name}",
+                    )
+        for address, port in wanted.ports:
+            for uid, taken in self._ports.get(port, {}).items():
+                if uid not in without and any(overlap((address, port), (other, port)) for other in taken):
+                    seen = port in wanted.scheduled_ports and port in self._demands[uid].scheduled_ports
+                    raise (Misfit if seen else Refused)(
+                        "Predicate NodePorts failed: node(s) didn't have free ports for the requested pod "
+                        f"ports ({port} is taken)",
+                        "NodePorts",
+                    )
+
+    def take(self, uid: str, wanted: Demand) -> None:
+        self.free(uid)
+        self._demands[uid] = wanted
+        self._used.update(wanted.resources)
+        for address, port in wanted.ports:
+            self._ports[port].setdefault(uid, set()).add(address)
+
+    def free(self, uid: str) -> None:
+        if held := self._demands.pop(uid, None):
+            self._used.subtract(held.resources)
+            for port in {port for _, port in held.ports}:
+                del self._ports[port][uid]
+                if not self._ports[port]:
+                    del self._ports[port]

@@ -1,0 +1,101 @@
+"""The API server as a source of pods, and of what they refer to."""
+
+import time
+from collections.abc import Iterable
+
+from wagid.cluster import watch
+from wagid.cluster.client import Api, NotFound
+from wagid.cluster.node import Node
+from wagid.errors import Refused
+from wagid.model import Json, Pod
+from wagid.pods.manager import PodManager
+from wagid.pods.mirrors import Mirrors, mirrored_uid
+from wagid.pods.publisher import Publisher
+
+# A class's handler cannot change, but the class can be deleted and made anew.
+CLASS_SECONDS = 10
+
+
+class RuntimeClasses:
+    def __init__(self, api: Api | None) -> None:
+        self._api = api
+        self._handlers: dict[str, tuple[float, str]] = {}
+
+    async def handler(self, pod: Pod) -> str | None:
+        """A static pod has to start without the API server, so its class name is the handler itself."""
+        name: str | None = pod.spec.get("runtimeClassName")
+        if not name or pod.static or self._api is None:
+            return name
+        if name not in self._handlers or self._handlers[name][0] < time.monotonic():
+            try:
+                found = await self._api.get(f"/apis/node.k8s.io/v1/runtimeclasses/{name}")
+            except NotFound:
+                raise Refused(f'RuntimeClass "{name}" not found', "RuntimeClassNotFound") from None
+            self._handlers[name] = time.monotonic() + CLASS_SECONDS, found["handler"]
+        return self._handlers[name][1]
+
+
+class ClusterPods:
+    """Hands the pods that are bound to this node to the manager, and their statuses back."""
+
+    def __init__(self, api: Api, node: Node, manager: PodManager) -> None:
+        self.publisher = Publisher(api, manager.parts.checkpoints)
+        self.mirrors = Mirrors(api, node)
+        self._api = api
+        self._manager = manager
+        manager.on_change.append(self.publisher.report)
+        manager.on_forget.append(self.publisher.forget)
+
+    async def follow_pods(self) -> None:
+        await watch.follow(
+            self._api,
+            "/api/v1/pods",
+            on_list=self._replace,
+            on_change=self._change,
+            on_delete=self._delete,
+            fieldSelector=f"spec.nodeName={self._manager.parts.config.node_name}",
+        )
+
+    async def follow_services(self) -> None:
+        services = self._manager.parts.services
+        await watch.follow(
+            self._api,
+            "/api/v1/services",
+            on_list=services.replace,
+            on_change=services.change,
+            on_delete=services.delete,
+            fieldSelector="spec.clusterIP!=None",
+        )
+
+    def _replace(self, listed: list[Json]) -> None:
+        self.mirrors.replace(item for item in listed if mirrored_uid(item))
+        self._manager.replace((_pod(item) for item in listed if not mirrored_uid(item)), static=False)
+        self._observe(listed)
+
+    def _change(self, item: Json) -> None:
+        if mirrored_uid(item):
+            self.mirrors.change(item)
+        else:
+            self._manager.put(_pod(item))
+        self._observe([item])
+
+    def _delete(self, item: Json) -> None:
+        if uid := mirrored_uid(item):
+            self.mirrors.delete(item)
+        else:
+            uid = item["metadata"]["uid"]
+            self._manager.put(_pod(item))  # A forced deletion shows its grace period only here.
+            self._manager.remove(uid)
+        self.publisher.forget(uid)
+
+    def _observe(self, items: Iterable[Json]) -> None:
+        for item in items:
+            view = self._manager.get(mirrored_uid(item) or item["metadata"]["uid"])
+            if view and view.pod.static == bool(mirrored_uid(item)):
+                self.publisher.observe(view.pod.uid, item)
+                self.publisher.report(view)
+
+
+def _pod(item: Json) -> Pod:
+    item["metadata"].pop("managedFields", None)  # Half of a Pod's size, and of no use to a node.
+    return Pod(item)

@@ -1,0 +1,75 @@
+"""Turns a container's spec into the Container that a runtime is handed."""
+
+from wagid import units
+from wagid.contracts.runtime import Container, Step
+from wagid.model import Grants, Image, Json, Mount
+from wagid.pods import environment
+from wagid.pods.context import PodContext
+from wagid.pods.environment import Environment
+from wagid.pods.record import kind_of
+
+
+async def resolve(context: PodContext, name: str, image: Image | None, *, resumed: bool) -> Container:
+    pod, parts, spec = context.pod, context.parts, context.spec(name)
+    env = (_recalled(context, name) if resumed else None) or await _environment(context, spec)
+    command = [env.expand(word) for word in spec.get("command") or []]
+    args = [env.expand(word) for word in spec.get("args") or []]
+    grants = await parts.resources.grants(pod, name) if context.needs(Step.RESOURCES) else Grants()
+    mounts: tuple[Mount, ...] = ()
+    if context.needs(Step.VOLUMES):
+        mounts = await parts.volumes.mounts(
+            pod,
+            spec,
+            env.values,
+            image_root=image.root if image else None,
+            extra=grants.mounts,
+            termination_log=await context.runtime.writes_termination_log(pod, name),
+        )
+    limits = (spec.get("resources") or {}).get("limits") or {}
+    return Container(
+        name=name,
+        kind=kind_of(pod, spec),
+        spec=spec,
+        command=tuple(word for word, _ in command),
+        args=tuple(word for word, _ in args),
+        env={**env.values, **grants.env},
+        secret_env=frozenset(env.secret),
+        secret_args=any(secret for _, secret in command + args),
+        image=image,
+        mounts=mounts,
+        devices=grants.devices,
+        memory_limit=units.whole(limits.get("memory", 0)) or None,
+        cpu_limit=units.millis(limits.get("cpu", 0)) / 1000 or None,
+    )
+
+
+def remember(context: PodContext, container: Container) -> None:
+    """Note what the container starts with, so that it comes back the same without the API server."""
+    record = context.record.containers[container.name]
+    record.image = container.image.reference if container.image else container.spec["image"]
+    if container.image:
+        record.image_id, record.digest = container.image.image_id, container.image.digest
+    record.env = {name: value for name, value in container.env.items() if name not in container.secret_env}
+    record.secret_env = sorted(container.secret_env)
+    if secrets := {name: container.env[name] for name in record.secret_env}:
+        context.parts.checkpoints.save_secrets(context.pod.uid, container.name, secrets)
+
+
+def _recalled(context: PodContext, name: str) -> Environment | None:
+    record = context.record.containers[name]
+    secrets = context.parts.checkpoints.load_secrets(context.pod.uid, name) if record.secret_env else {}
+    if secrets is None or record.env is None:
+        return None
+    return Environment({**record.env, **secrets}, set(secrets))
+
+
+async def _environment(context: PodContext, spec: Json) -> Environment:
+    parts = context.parts
+    sources = environment.Sources(
+        fetch=parts.fetch,
+        service_variables=await parts.services.for_pod(context.pod),
+        pod_ips=context.record.ips if context.needs(Step.NETWORK) else None,
+        host_ips=parts.host_ips,
+        allocatable=parts.allocatable(),
+    )
+    return await environment.resolve(context.pod, spec, sources)

@@ -1,0 +1,127 @@
+"""What the steps of the state machine work with: the node's parts, and one pod's record."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from wagid.backoff import Backoff
+from wagid.cluster.objects import Objects
+from wagid.config import Config
+from wagid.contracts.runtime import Runtime, Step
+from wagid.errors import Refused, WagidError
+from wagid.images.store import ImageStore
+from wagid.logs.store import PodLogs
+from wagid.model import Events, Json, Pod
+from wagid.network.manager import Network
+from wagid.plugins.resources import Resources
+from wagid.pods import admission
+from wagid.pods.checkpoints import Checkpoints
+from wagid.pods.record import PodRecord
+from wagid.pods.service_variables import ServiceVariables
+from wagid.volumes.manager import Volumes
+
+log = logging.getLogger(__name__)
+
+
+class Policy(Protocol):
+    """The hooks, as pods see them."""
+
+    async def runtime(self, name: str) -> Runtime:
+        """The opened runtime with this name or alias. Raises Refused if there is none."""
+
+    async def admit(self, pod: Pod) -> None:
+        """Raises Refused, or WagidError if that cannot be decided yet."""
+
+
+class Classes(Protocol):
+    async def handler(self, pod: Pod) -> str | None:
+        """The runtime that the pod's RuntimeClass names, if it has one."""
+
+
+@dataclass(slots=True)
+class Parts:
+    """The parts of the node that pods share."""
+
+    config: Config
+    host_ips: Sequence[str]
+    allocatable: Callable[[], Mapping[str, str]]
+    policy: Policy
+    classes: Classes
+    events: Events
+    checkpoints: Checkpoints
+    resources: Resources
+    network: Network
+    volumes: Volumes
+    images: ImageStore
+    logs: PodLogs
+    objects: Objects | None
+    services: ServiceVariables
+
+    async def fetch(self, resource: str, namespace: str, name: str) -> Json | None:
+        if self.objects is None:
+            raise WagidError(f"{resource} {name!r} cannot be read: this node has not joined a cluster")
+        return await self.objects.get("secrets" if resource == "secrets" else "configmaps", namespace, name)
+
+
+def setup_backoff() -> Backoff:
+    """Between attempts at anything but a pull or a run: soon at first, since the cause is often a race."""
+    return Backoff(0.5, 30)
+
+
+def explain(error: Exception) -> str:
+    """An error as a user should read it. One that was not written for users is logged with its traceback."""
+    if isinstance(error, WagidError | OSError):
+        return str(error)
+    log.error("unexpected error", exc_info=error)
+    return f"{type(error).__name__}: {error}"
+
+
+@dataclass(slots=True, eq=False)
+class PodContext:
+    """One pod, as its units and launches see it."""
+
+    parts: Parts
+    record: PodRecord
+    on_change: Callable[[], None]
+    fail: Callable[[str, str], None]  # End the pod as Failed, with a reason and a message.
+    runtime: Runtime = field(init=False)
+
+    @property
+    def pod(self) -> Pod:
+        return self.record.pod
+
+    def spec(self, name: str) -> Json:
+        return next(spec for spec in self.pod.all_containers if spec["name"] == name)
+
+    def needs(self, step: Step) -> bool:
+        return step in self.runtime.needs
+
+    def changed(self, *, checkpoint: bool = False) -> None:
+        """The record changed. Only a pod that was admitted has anything worth a checkpoint."""
+        if checkpoint and self.record.runtime:
+            self.parts.checkpoints.save_soon(self.record)
+        self.on_change()
+
+    def normal(self, reason: str, message: str, container: str | None = None) -> None:
+        self.parts.events.normal(self.pod, reason, message, container)
+
+    def warning(self, reason: str, message: str, container: str | None = None) -> None:
+        self.parts.events.warning(self.pod, reason, message, container)
+
+    def rejected_by(self, error: Exception) -> bool:
+        """Fail the pod if `error` is a refusal that should end it. Otherwise the step is tried again."""
+        if not isinstance(error, Refused) or admission.waits_instead_of_failing(self.pod, error):
+            return False
+        self.warning(error.reason, str(error))
+        self.fail(error.reason, f"Pod was rejected: {error}")
+        return True
+
+    async def dial(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """Connect to one of the pod's own ports."""
+        if not self.needs(Step.NETWORK):
+            if not self.record.ips:
+                raise WagidError(f"pod {self.pod} has no IP")
+            return await asyncio.open_connection(self.record.ips[0], port)
+        return await self.parts.network.dial(self.pod, port)

@@ -1,0 +1,110 @@
+"""A container's environment, command and arguments, with every reference resolved."""
+
+import base64
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wagid.errors import WagidError
+from wagid.model import Json, Pod
+from wagid.volumes import fields
+
+_REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
+# `$(A)$(A)` doubles with each variable. Linux itself allows a process 2 MiB of arguments and environment.
+MAX_BYTES = 4 * 2**20
+
+Fetch = Callable[[str, str, str], Awaitable[Json | None]]  # Resource, namespace, name.
+
+
+@dataclass(slots=True)
+class Environment:
+    values: dict[str, str] = field(default_factory=dict, repr=False)
+    secret: set[str] = field(default_factory=set)
+
+    def set(self, name: str, value: str, *, secret: bool) -> None:
+        if "\0" in value:
+            raise WagidError(f"environment variable {name} holds a NUL byte")
+        self.values[name] = value
+        (self.secret.add if secret else self.secret.discard)(name)
+
+    def expand(self, text: str) -> tuple[str, bool]:
+        """Replace `$(NAME)` and `$$`, leaving unknown names. Also says whether a secret went in."""
+        size, secret = len(text), False
+
+        def replace(match: re.Match[str]) -> str:
+            nonlocal size, secret
+            if match[1] is None:
+                return "$"
+            value = self.values.get(match[1], match[0])
+            size, secret = size + len(value), secret or match[1] in self.secret
+            if size > MAX_BYTES:
+                raise WagidError(f"expanding $({match[1]}) gives more than the limit of {MAX_BYTES} bytes")
+            return value
+
+        return _REFERENCE.sub(replace, text), secret
+
+
+@dataclass(frozen=True, slots=True)
+class Sources:
+    fetch: Fetch
+    service_variables: Mapping[str, str]
+    pod_ips: Sequence[str] | None  # None when the runtime assigns them later.
+    host_ips: Sequence[str]
+    allocatable: Mapping[str, str]
+
+
+async def resolve(pod: Pod, spec: Json, sources: Sources) -> Environment:
+    """Raises WagidError, in the kubelet's words, for a reference that leads nowhere."""
+    environment = Environment(dict(sources.service_variables))
+    for source in spec.get("envFrom") or []:
+        secret = "secretRef" in source
+        data = await _data(pod, sources, source["secretRef" if secret else "configMapRef"], secret)
+        for key, value in (data or {}).items():
+            environment.set(source.get("prefix", "") + key, value, secret=secret)
+    size = 0
+    for variable in spec.get("env") or []:
+        if variable.get("valueFrom"):
+            found, secret = await _value_from(pod, spec, variable, sources)
+        else:
+            found, secret = environment.expand(variable.get("value") or "")
+        if found is not None:
+            environment.set(variable["name"], found, secret=secret)
+            if (size := size + len(found)) > MAX_BYTES:
+                raise WagidError(f"the environment is larger than the limit of {MAX_BYTES} bytes")
+    return environment
+
+
+async def _value_from(pod: Pod, spec: Json, variable: Json, sources: Sources) -> tuple[str | None, bool]:
+    origin = variable["valueFrom"]
+    if selector := origin.get("fieldRef"):
+        path = selector["fieldPath"]
+        if sources.pod_ips is None and path.startswith("status.podIP"):
+            raise WagidError(
+                f"env {variable['name']}: {path} is not known before this runtime starts the pod"
+            )
+        return fields.field_value(pod, path, pod_ips=sources.pod_ips or (), host_ips=sources.host_ips), False
+    if selector := origin.get("resourceFieldRef"):
+        return fields.resource_value(pod, spec["name"], selector, sources.allocatable), False
+    secret = "secretKeyRef" in origin
+    if not (selector := origin.get("secretKeyRef" if secret else "configMapKeyRef")):
+        raise WagidError(f"env {variable['name']}: valueFrom.{', '.join(origin)} is not supported")
+    value = (await _data(pod, sources, selector, secret) or {}).get(selector["key"])
+    if value is None and not selector.get("optional"):
+        kind = "Secret" if secret else "ConfigMap"
+        raise WagidError(f"couldn't find key {selector['key']} in {kind} {pod.namespace}/{selector['name']}")
+    return value, secret
+
+
+async def _data(pod: Pod, sources: Sources, selector: Json, secret: bool) -> dict[str, str] | None:
+    kind = "secret" if secret else "configmap"
+    found = await sources.fetch(f"{kind}s", pod.namespace, selector["name"])
+    if found is None:
+        if selector.get("optional"):
+            return None
+        raise WagidError(f'{kind} "{selector["name"]}" not found')
+    data: dict[str, str] = found.get("data") or {}
+    if not secret:
+        return data
+    return {
+        key: base64.b64decode(value or "").decode(errors="surrogateescape") for key, value in data.items()
+    }

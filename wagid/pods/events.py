@@ -1,0 +1,28 @@
+"""Tells each Event on a pod to the daemon's log and to whoever else listens."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from wagid.model import Pod
+
+log = logging.getLogger(__name__)
+
+Listener = Callable[[Pod, str, str, str, str | None], None]  # Type, reason, message, container.
+
+
+class PodEvents:
+    def __init__(self, listeners: Sequence[Listener]) -> None:
+        self._listeners = listeners
+
+    def normal(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None:
+        self._tell(logging.INFO, pod, "Normal", reason, message, container)
+
+    def warning(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None:
+        self._tell(logging.WARNING, pod, "Warning", reason, message, container)
+
+    def _tell(
+        self, level: int, pod: Pod, kind: str, reason: str, message: str, container: str | None
+    ) -> None:
+        log.log(level, "%s: %s: %s", pod, reason, message)
+        for listener in self._listeners:
+            listener(pod, kind, reason, message, container)

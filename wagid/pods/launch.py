@@ -1,0 +1,127 @@
+"""The Launch that a runtime is handed: it carries the runtime's reports, from any thread, to the record."""
+
+import asyncio
+import functools
+import json
+import socket
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Protocol, TypeVar
+
+from wagid.contracts.runtime import Container, Launch, Step, Stop
+from wagid.errors import WagidError
+from wagid.logs.store import ContainerLog
+from wagid.model import Json, Pod, Stream
+from wagid.pods.context import PodContext
+from wagid.pods.record import WHOLE_POD
+
+T = TypeVar("T")
+
+
+def launch_id(pod: Pod, key: str, attempt: int) -> str:
+    names = [spec["name"] for spec in pod.all_containers]
+    return f"{pod.uid}-{'p' if key == WHOLE_POD else names.index(key)}-{attempt}"
+
+
+class Listener(Protocol):
+    def on_waiting(self, name: str, reason: str, message: str) -> None: ...
+
+    def on_running(self, name: str, ready: bool, at: float) -> None: ...
+
+    def on_exited(self, name: str, code: int, reason: str, message: str, at: float) -> None: ...
+
+
+class PodLaunch(Launch):
+    def __init__(
+        self, context: PodContext, key: str, containers: Sequence[Container], *, resumed: bool
+    ) -> None:
+        unit = context.record.unit(key)
+        self.attempt = unit.attempt if resumed else unit.attempt + 1
+        self.id = launch_id(context.pod, key, self.attempt)
+        self.pod = context.pod
+        self.containers = containers
+        self.resumed = resumed
+        self.saved = unit.saved if resumed else {}
+        # Set while this launch is its unit's current one. Reports at other times change nothing.
+        self.listener: Listener | None = None
+        self.logs: dict[str, ContainerLog] = {}
+        self._context = context
+        self._unit = unit
+        self._loop = asyncio.get_running_loop()
+        self._stop: asyncio.Future[Stop] = self._loop.create_future()
+
+    def request_stop(self, stop: Stop) -> None:
+        self._stop.set_result(stop)
+
+    def waiting(self, container: str, reason: str, message: str = "") -> None:
+        self._report(container, lambda to: to.on_waiting(container, str(reason), str(message)))
+
+    def running(self, container: str, *, ready: bool = True, at: float | None = None) -> None:
+        when = float(at or time.time())
+        self._report(container, lambda to: to.on_running(container, bool(ready), when))
+
+    def exited(
+        self, container: str, code: int, reason: str = "", message: str = "", *, at: float | None = None
+    ) -> None:
+        when, number = float(at or time.time()), (int(code) + 2**31) % 2**32 - 2**31  # The API's int32.
+        self._report(container, lambda to: to.on_exited(container, number, str(reason), str(message), when))
+
+    def set_ips(self, ips: Sequence[str]) -> None:
+        def store(addresses: list[str]) -> None:
+            if self.listener and addresses != self._context.record.ips:
+                self._context.record.ips = addresses
+                self._context.changed(checkpoint=True)
+
+        self._call(functools.partial(store, [str(ip) for ip in ips]))
+
+    def event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        tell = self._context.warning if warning else self._context.normal
+        self._call(functools.partial(tell, str(reason), str(message)))
+
+    def log(self, container: str, data: bytes, stream: Stream = "stdout") -> None:
+        self._check(container)
+        if log := self.logs.get(container):
+            log.write(data, stream)
+
+    async def save(self, data: Json) -> None:
+        async def store() -> None:
+            if self.listener:
+                self._unit.saved = self.saved
+                await self._context.parts.checkpoints.save(self._context.record)
+
+        self.saved = json.loads(json.dumps(data))  # A copy, and proof that a checkpoint can hold it.
+        await self._await(store())
+
+    async def listen(self, port: int, host: str | None = None) -> Sequence[socket.socket]:
+        if not self._context.needs(Step.NETWORK):
+            raise WagidError("a runtime that calls listen() must have Step.NETWORK in its needs")
+        return await self._await(self._context.parts.network.listen(self._context.pod, port, host))
+
+    async def stop_requested(self) -> Stop:
+        async def wait() -> Stop:
+            return await asyncio.shield(self._stop)
+
+        return await self._await(wait())
+
+    def _check(self, name: str) -> None:
+        if all(container.name != name for container in self.containers):
+            raise WagidError(f"launch {self.id} has no container named {name!r}")
+
+    def _report(self, name: str, tell: Callable[[Listener], None]) -> None:
+        self._check(name)
+        self._call(lambda: tell(self.listener) if self.listener else None)
+
+    def _call(self, function: Callable[[], None]) -> None:
+        try:
+            here = asyncio.get_running_loop() is self._loop
+        except RuntimeError:
+            here = False
+        if here:
+            function()
+        else:
+            self._loop.call_soon_threadsafe(function)
+
+    async def _await(self, work: Coroutine[Any, Any, T]) -> T:
+        if asyncio.get_running_loop() is self._loop:
+            return await work
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))

@@ -1,0 +1,201 @@
+"""Checks a static pod's manifest, since no API server has: the types of the fields that wagid reads."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from wagid import units
+from wagid.errors import WagidError
+from wagid.model import Json
+
+
+def _quantity(value: Any) -> Any:
+    if units.quantity(value) < 0:
+        raise ValueError(f"{value!r} is negative")
+    return value
+
+
+_LABEL = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?"
+Label = Annotated[str, Field(pattern=rf"^{_LABEL}$")]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Port = Annotated[int, Field(ge=1, le=65535)]
+Quantities = dict[str, Annotated[Any, AfterValidator(_quantity)]]
+Policy = Literal["Always", "OnFailure", "Never"]
+
+
+class _Part(BaseModel):
+    """Fields that are not named here are the runtime's to judge."""
+
+    model_config = ConfigDict(alias_generator=to_camel, strict=True, extra="ignore", defer_build=True)
+
+
+class _Pair(_Part):
+    name: str = Field(pattern=r"^[^=\x00]+$")
+    value: str = ""
+
+
+class _FieldRef(_Part):
+    field_path: str
+
+
+class _ResourceRef(_Part):
+    resource: str
+
+
+class _Origin(_Part):
+    field_ref: _FieldRef | None = None
+    resource_field_ref: _ResourceRef | None = None
+
+
+class _Variable(_Pair):
+    value_from: _Origin | None = None
+
+
+class _Endpoint(_Part):
+    port: Port | str
+    path: str = ""
+    http_headers: list[_Pair] = []
+
+
+class _Command(_Part):
+    command: list[str]
+
+
+class _Sleep(_Part):
+    seconds: Count
+
+
+class _Action(_Part):
+    http_get: _Endpoint | None = None
+    tcp_socket: _Endpoint | None = None
+    exec: _Command | None = None
+    sleep: _Sleep | None = None
+
+
+class _Probe(_Action):
+    initial_delay_seconds: Count = 0
+    period_seconds: Count = 0
+    timeout_seconds: Count = 0
+    success_threshold: Count = 0
+    failure_threshold: Count = 0
+    termination_grace_period_seconds: Count = 0
+
+
+class _Lifecycle(_Part):
+    post_start: _Action | None = None
+    pre_stop: _Action | None = None
+
+
+class _Port(_Part):
+    container_port: Port
+    host_port: Annotated[int, Field(ge=0, le=65535)] = 0
+    protocol: Literal["TCP", "UDP", "SCTP"] = "TCP"
+
+
+class _Resources(_Part):
+    limits: Quantities = {}
+    requests: Quantities = {}
+
+
+class _Mount(_Part):
+    name: str
+    mount_path: str
+    sub_path: str = ""
+    read_only: bool = False
+
+
+class _Container(_Part):
+    name: Label
+    image: str = Field(min_length=1)
+    image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "Always"
+    command: list[str] = []
+    args: list[str] = []
+    env: list[_Variable] = []
+    ports: list[_Port] = []
+    resources: _Resources | None = None
+    volume_mounts: list[_Mount] = []
+    restart_policy: Policy = "Always"
+    startup_probe: _Probe | None = None
+    liveness_probe: _Probe | None = None
+    readiness_probe: _Probe | None = None
+    lifecycle: _Lifecycle | None = None
+    security_context: Json = {}
+
+
+class _HostPath(_Part):
+    path: str
+
+
+class _Volume(_Part):
+    name: Label
+    host_path: _HostPath | None = None
+    empty_dir: Json = {}
+
+
+class _Gate(_Part):
+    condition_type: str
+
+
+class _Spec(_Part):
+    containers: list[_Container] = Field(min_length=1)
+    init_containers: list[_Container] = []
+    volumes: list[_Volume] = []
+    restart_policy: Policy = "Always"
+    termination_grace_period_seconds: Count = 0
+    active_deadline_seconds: Count = 0
+    runtime_class_name: str = ""
+    host_network: bool = False
+    tolerations: list[Json] = []
+    readiness_gates: list[_Gate] = []
+    resources: _Resources | None = None
+    overhead: Quantities = {}
+    security_context: Json = {}
+
+
+class _Metadata(_Part):
+    name: str = Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)
+    namespace: Label = "default"
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+
+
+class _Pod(_Part):
+    api_version: Literal["v1"]
+    kind: Literal["Pod"]
+    metadata: _Metadata
+    spec: _Spec
+
+
+def check(document: Any) -> None:
+    """Raises WagidError naming each field that is wrong."""
+    if not isinstance(document, dict):
+        raise WagidError("expected a Pod, with apiVersion, kind, metadata and spec")
+    if document.get("kind", "Pod") != "Pod":
+        raise WagidError(f"kind: only a Pod can be static, not a {document['kind']}")
+    try:
+        spec = _Pod.model_validate(document).spec
+    except ValidationError as error:
+        raise WagidError("; ".join(_describe(problem) for problem in error.errors())) from None
+    containers = spec.init_containers + spec.containers
+    volumes = [volume.name for volume in spec.volumes]
+    for what, names in (("containers", [container.name for container in containers]), ("volumes", volumes)):
+        if len(set(names)) < len(names):
+            raise WagidError(f"spec.{what}: the name {max(names, key=names.count)!r} is used twice")
+    for container in containers:
+        for mount in container.volume_mounts:
+            if mount.name not in volumes:
+                raise WagidError(
+                    f"container {container.name}: volumeMounts: there is no volume {mount.name!r}"
+                )
+
+
+def _describe(problem: Any) -> str:
+    path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    causes = {
+        "string_type": "must be text; put it in quotes",
+        "model_type": "must be a mapping",
+        "missing": "is missing",
+        "string_pattern_mismatch": "is not a valid name",
+    }
+    return f"{path[1:]}: {causes.get(problem['type']) or problem['msg'].removeprefix('Value error, ')}"

@@ -1,0 +1,59 @@
+"""Getting one container's image, with the Events that the kubelet records."""
+
+import time
+from pathlib import Path
+
+from wagid.images import layouts
+from wagid.images.reference import default_policy
+from wagid.model import MANIFEST, Image, Json
+from wagid.pods.context import PodContext
+
+
+async def pull(context: PodContext, name: str) -> Image:
+    spec = context.spec(name)
+    reference, began = spec["image"], time.monotonic()
+    policy = spec.get("imagePullPolicy") or default_policy(reference)
+    manifest = context.pod.annotations.get(MANIFEST) if context.pod.static else None
+    result = await context.parts.images.ensure(
+        reference,
+        policy,
+        pull_secrets=await _pull_secrets(context),
+        allow_local=context.pod.static or context.parts.config.allow_local_modules,
+        base_dir=Path(manifest).parent if manifest else None,
+        on_pull=lambda: context.normal("Pulling", f'Pulling image "{reference}"', name),
+        command=_words(spec),
+        assume_wasm=layouts.says_wasm(context.pod.annotations),
+    )
+    if result.pulled:
+        took = f"{time.monotonic() - began:.3f}s"
+        message = f'Successfully pulled image "{reference}" in {took}. Image size: {result.size} bytes.'
+    else:
+        message = f'Container image "{reference}" already present on machine'
+    context.normal("Pulled", message, name)
+    return result.image
+
+
+async def restore(context: PodContext, name: str) -> Image:
+    """The very image that the container ran before the daemon restarted, if it is still here."""
+    record = context.record.containers[name]
+    words = _words(context.spec(name))
+    image = await context.parts.images.restore(record.image, record.digest, words) if record.digest else None
+    return image or await pull(context, name)
+
+
+def _words(spec: Json) -> list[str]:
+    """The first of these picks the module in an image that has several."""
+    return spec.get("command") or spec.get("args") or []
+
+
+async def _pull_secrets(context: PodContext) -> list[Json]:
+    pod = context.pod
+    names = [item["name"] for item in pod.spec.get("imagePullSecrets") or [] if item.get("name")]
+    found = {name: await context.parts.fetch("secrets", pod.namespace, name) for name in names}
+    if missing := [name for name, secret in found.items() if secret is None]:
+        context.warning(
+            "FailedToRetrieveImagePullSecret",
+            f"Unable to retrieve some image pull secrets ({', '.join(missing)}); "
+            "attempting to pull the image may not succeed.",
+        )
+    return [secret for secret in found.values() if secret is not None]

@@ -1,0 +1,37 @@
+"""Whether and when a unit that has exited runs again."""
+
+from collections.abc import Mapping
+
+from wagid.backoff import Backoff
+from wagid.model import Json, Pod
+from wagid.pods.record import kind_of
+
+
+def container_restarts(pod: Pod, spec: Json, exit_code: int, *, unhealthy: bool = False) -> bool:
+    """`unhealthy` says that a probe or hook had it stopped, which is a failure whatever its exit code."""
+    kind = kind_of(pod, spec)
+    for rule in spec.get("restartPolicyRules") or []:
+        codes = rule.get("exitCodes") or {}
+        if (exit_code in codes.get("values", [])) == (codes.get("operator") == "In"):
+            return True
+    policy = spec.get("restartPolicy") or pod.spec.get("restartPolicy", "Always")
+    if policy == "Always" and kind != "init":
+        return True
+    return policy != "Never" and (exit_code != 0 or unhealthy)
+
+
+def pod_restarts(pod: Pod, exit_codes: Mapping[str, int | None]) -> bool:
+    """The same for a pod that ran as one unit. A container that never started has no exit code."""
+    policy = pod.spec.get("restartPolicy", "Always")
+    failed = any(exit_codes[spec["name"]] != 0 for spec in pod.containers)
+    return bool(policy == "Always" or (policy == "OnFailure" and failed))
+
+
+def crashes_in_a_row(before: int, ran_seconds: float, limit: float) -> int:
+    """A run of twice the longest delay wipes the slate, as with the kubelet."""
+    return 1 if ran_seconds >= 2 * limit else before + 1
+
+
+def delay(crashes: int, first: float, limit: float) -> float:
+    """The kubelet restarts at once after the first exit, and backs off from the second."""
+    return Backoff(first, limit, crashes - 2).next() if crashes > 1 else 0.0

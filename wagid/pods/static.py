@@ -1,0 +1,148 @@
+"""Static pods: the manifests directory as a source of pods."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from wagid.errors import WagidError
+from wagid.host import documents, files
+from wagid.model import CONFIG_HASH, CONFIG_SOURCE, MANIFEST, Json, Pod
+from wagid.pods import manifest
+
+# A static pod must start without the API server, and a node may read only what its bound pods refer to.
+_API_REFERENCES = {
+    "configMap",
+    "configMapRef",
+    "configMapKeyRef",
+    "secret",
+    "secretRef",
+    "secretKeyRef",
+    "imagePullSecrets",
+    "serviceAccountName",
+    "serviceAccountToken",
+    "persistentVolumeClaim",
+    "resourceClaims",
+}
+
+
+@dataclass(slots=True)
+class Scan:
+    pods: list[Pod] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+
+
+# The pods of each file, and the text that they were made from.
+Cache = dict[Path, tuple[str, list[Pod]]]
+
+
+def scan(
+    directory: Path,
+    node_name: str,
+    *,
+    joined: bool = False,
+    before: Sequence[Pod] = (),
+    cache: Cache | None = None,
+) -> Scan:
+    """The directory's pods. A file that has become unreadable keeps the pods that it had `before`."""
+    result = Scan()
+    try:
+        paths = sorted(path for path in directory.iterdir() if not files.is_scratch(path.name))
+    except FileNotFoundError:
+        return result
+    except OSError as error:
+        return Scan(list(before), [f"{directory}: {error.strerror}"])
+    origins: dict[str, Path] = {}
+    cache = {} if cache is None else cache
+    for gone in cache.keys() - paths:
+        del cache[gone]
+    for path in filter(Path.is_file, paths):
+        try:
+            text = files.read_text(path)
+            if path not in cache or cache[path][0] != text:
+                cache[path] = text, read(path, node_name, joined=joined)
+            pods = cache[path][1]
+        except WagidError as error:
+            pods = [pod for pod in before if pod.annotations.get(MANIFEST) == str(path)]
+            result.problems.append(f"{error}{'; its last good version keeps running' if pods else ''}")
+        for pod in pods:
+            if str(pod) in origins:
+                result.problems.append(f"{path}: pod {pod} is skipped, since {origins[str(pod)]} has it too")
+            else:
+                origins[str(pod)] = path
+                result.pods.append(pod)
+    return result
+
+
+def read(path: Path, node_name: str, *, joined: bool) -> list[Pod]:
+    """The pods of one file. In a cluster their names end in the node's, as the kubelet's do."""
+    items: list[Any] = []
+    for document in documents.read(path):
+        listed = isinstance(document, dict) and document.get("kind") in ("List", "PodList")
+        items += document["items"] if listed and isinstance(document.get("items"), list) else [document]
+    pods = []
+    for number, item in enumerate(map(_without_nulls, items), 1):
+        try:
+            manifest.check(item)
+            if reference := next(_references(item["spec"], "spec"), None):
+                raise WagidError(f"{reference}: a static pod cannot refer to API objects")
+        except WagidError as error:
+            raise WagidError(f"{path}: {f'document {number}: ' if len(items) > 1 else ''}{error}") from None
+        pods.append(_pod(item, path, node_name, joined))
+    return pods
+
+
+def _without_nulls(value: Any) -> Any:
+    """As for the API server, `key:` with nothing after it is the same as no key; `emptyDir:` is `{}`."""
+    if isinstance(value, dict):
+        kept = {str(key): item for key, item in value.items() if item is not None or key == "emptyDir"}
+        return {key: {} if item is None else _without_nulls(item) for key, item in kept.items()}
+    if isinstance(value, list | tuple | set):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _references(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _references(item, f"{path}[{index}]")
+    elif isinstance(value, dict) and not path.endswith((".volumeAttributes", ".nodeSelector")):
+        for key, item in value.items():
+            yield from (
+                [f"{path}.{key}"] if key in _API_REFERENCES and item else _references(item, f"{path}.{key}")
+            )
+
+
+def _pod(document: Json, path: Path, node_name: str, joined: bool) -> Pod:
+    given, spec = document["metadata"], document["spec"]
+    metadata = {
+        "name": f"{given['name']}-{node_name}" if joined else given["name"],
+        "namespace": given.get("namespace", "default"),
+        "labels": given.get("labels", {}),
+        "annotations": given.get("annotations", {}),
+    }
+    _default(spec, node_name)
+    # From the content alone: saving a file again, or renaming it, disturbs nothing.
+    uid = hashlib.sha256(json.dumps([metadata, spec], sort_keys=True).encode()).hexdigest()[:32]
+    metadata["annotations"] |= {CONFIG_SOURCE: "file", CONFIG_HASH: uid, MANIFEST: str(path)}
+    return Pod({"apiVersion": "v1", "kind": "Pod", "metadata": {**metadata, "uid": uid}, "spec": spec}, True)
+
+
+def _default(spec: Json, node_name: str) -> None:
+    """What the API server and the kubelet fill in."""
+    spec["nodeName"] = node_name
+    spec.setdefault("restartPolicy", "Always")
+    spec.setdefault("tolerations", []).append({"operator": "Exists", "effect": "NoExecute"})
+    for volume in spec.get("volumes", []):
+        if set(volume) == {"name"}:
+            volume["emptyDir"] = {}
+    for container in spec.get("initContainers", []) + spec["containers"]:
+        container.setdefault("terminationMessagePath", "/dev/termination-log")
+        if limits := container.get("resources", {}).get("limits"):
+            container["resources"]["requests"] = {**limits, **container["resources"].get("requests", {})}
+        for port in container.get("ports", []):
+            port.setdefault("protocol", "TCP")
+            if spec.get("hostNetwork"):
+                port.setdefault("hostPort", port["containerPort"])
