@@ -154,7 +154,7 @@ async def test_volumes_follow_updates_and_sub_paths_do_not(bench, guest):
     pod = static_pod({"info": label_files("a", "sub/b")}, mounted, {"a": "1", "b": "1"})
     mounts = await bench.mounts(pod)
     await relabel(bench, pod, mounts, "/whole", "sub/b", a="2", b="2")
-    await bench.volumes.set_up(pod)  # Waits for the update to end.
+    await bench.volumes.mounts(pod, {"name": "other"}, {})  # Waits for the update to end.
     await bench.volumes.check()
     reads = ["read:/whole/a", "read:/whole/sub/b", "read:/whole/pinned", "read:/part/b", "list:/none"]
     assert await guest(mounts, *reads) == ["2", "2", "1", "1", ""]
