@@ -190,7 +190,10 @@ def test_a_pod_starts_once_the_configuration_is_mended(start, plugins):
     with pytest.raises(Failed, match="the CNI plugin brigde is not in"):
         serve(node, "a")
     assert "brigde is not in" in dict(node.check())["error"]
-    plugins.configure({**plugins.ipv4_bridge, "ipam": {"type": "host-local", "subnet": "nonsense"}})
+    # On another bridge: version 1.1 of the plugin stumbles once over one that a failed first ADD has left.
+    plugins.configure(
+        {"type": "bridge", "bridge": "bad0", "ipam": {"type": "host-local", "subnet": "nonsense"}}
+    )
     for name in "ab":
         with pytest.raises(Failed, match="nonsense"):
             serve(node, name)
