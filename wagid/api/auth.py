@@ -133,7 +133,10 @@ class Guard:
 
     async def _authorize(self, user: Json, verb: str, subresources: tuple[str, ...]) -> None:
         name = user.get("username", "")
-        subject: Json = {"user": name, **{key: user[key] for key in ("uid", "groups", "extra") if key in user}}
+        subject: Json = {
+            "user": name,
+            **{key: user[key] for key in ("uid", "groups", "extra") if key in user},
+        }
         resource = {"verb": verb, "version": "v1", "resource": "nodes", "name": self._node_name}
         asked = f"(user={name}, verb={verb}, resource=nodes, subresource(s)=[{' '.join(subresources)}])"
         for subresource in subresources:

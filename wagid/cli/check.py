@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from wagid.cli.checks.finding import Finding
 from wagid.cluster import location
 from wagid.config import Config, loading
 from wagid.errors import WagidError
+from wagid.hooks.registry import Hooks
 from wagid.pods import static
 
 
@@ -44,6 +46,7 @@ def _findings(arguments: argparse.Namespace) -> list[Finding]:
     return [
         Finding("settings", "ok", f"{arguments.config or 'the settings'} can be read"),
         *manifests,
+        *(asyncio.run(_hooks(config)) if status is None else ()),  # A running daemon reports on its own.
         *host.directories(config),
         *host.privileges(config),
         *([host.api_port(config, status)] if joined else []),
@@ -58,6 +61,14 @@ def _manifests(config: Config, joined: bool) -> Iterator[Finding]:
         yield Finding("manifests", "error", problem, "Correct the file or move it away; no restart is needed")
     if not scan.problems:
         yield Finding("manifests", "ok", f"{_count(len(scan.pods), 'static pod')} in {config.manifests_dir}")
+
+
+async def _hooks(config: Config) -> list[Finding]:
+    with contextlib.closing(Hooks(config)) as hooks:
+        await hooks.load()
+        remedy = "Correct the file or move it away; no restart is needed"
+        problems = [Finding("hooks", "error", problem, remedy) for problem in hooks.problems()]
+    return problems or [Finding("hooks", "ok", f"everything in {config.hooks_dir} loads")]
 
 
 def _print(findings: list[Finding], errors: int) -> None:

@@ -1,7 +1,7 @@
 """Wires up the local socket and, in a cluster, the HTTPS API."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
@@ -21,7 +21,7 @@ async def start(
     cluster: Cluster | None,
     pods: PodManager,
     devices: Callable[[], list[Json]],
-    problems: Callable[[], list[str]],
+    problems: Callable[[], Awaitable[list[str]]],
 ) -> None:
     config = context.config
     routes = Routes(pods, config.node_name, config.data_dir, cluster.expiries if cluster else dict)
@@ -31,7 +31,11 @@ async def start(
         return await json_response({"items": devices()})
 
     async def status(request: web.Request) -> web.Response:
-        found = [*problems(), *(cluster.problems() if cluster else ()), *(each.problem for each in servers)]
+        found = [
+            *await problems(),
+            *(cluster.problems() if cluster else ()),
+            *(each.problem for each in servers),
+        ]
         return web.json_response(
             {
                 "version": __version__,

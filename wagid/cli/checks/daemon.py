@@ -20,7 +20,7 @@ def ask(config: Config, *, joined: bool) -> tuple[Json | None, list[Finding]]:
     try:
         status, listing = client.get("/status"), client.get("/pods")
     except NotRunning:
-        message = f"not running at {config.run_dir}, so hooks, plugins and pods were not checked"
+        message = f"not running at {config.run_dir}, so plugins and pods were not checked"
         return None, [Finding("daemon", "warning", message, "`systemctl start wagid`, or `wagid run`")]
     except WagidError as error:
         return None, [Finding("daemon", "error", str(error), "See `journalctl -u wagid`")]
