@@ -1,0 +1,1 @@
+"""`wagid serve`: WAGI modules over HTTP without Kubernetes, as the `wagi` server has them."""

@@ -1,0 +1,157 @@
+"""Runs `wagid serve`: loads the site, hands it to the gateway, and does so again after each edit."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Coroutine
+from pathlib import Path
+from typing import Any
+
+from wagid.config import Config
+from wagid.errors import WagidError
+from wagid.gateway.pool import Gateway
+from wagid.gateway.specs import Handler
+from wagid.host import users
+from wagid.host.users import Identity
+from wagid.serve import places
+from wagid.serve.logs import Logs
+from wagid.serve.options import Entry, Options
+from wagid.serve.site import Loader, Site, route_table
+from wagid.serve.sources import Found, Sources
+from wagid.serve.watching import Watched
+from wagid.wasm.cache import CompileCache
+
+log = logging.getLogger(__name__)
+
+_SITE = "serve"
+
+
+class Server:
+    def __init__(self, options: Options, config: Config, loader: Loader, listener: socket.socket) -> None:
+        self._options, self._config, self._loader, self._listener = options, config, loader, listener
+        self._gateway: Gateway | None = None
+        self._identity: Identity | None = None
+        self._site: Site | None = None
+        self._leaving: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        """Serve until cancelled. Raises WagidError if the first version does not load."""
+        hangup = asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
+        watched = Watched()
+        await self._load(watched, refresh=True)
+        scheme = "https" if self._options.tls else "http"
+        _say(f"Ready: serving on {scheme}://{places.address_of(self._listener)}")
+        while True:
+            await _first(hangup.wait(), _edited(watched))
+            watched, refresh = Watched(), hangup.is_set()
+            hangup.clear()
+            try:
+                await self._load(watched, refresh)
+            except (WagidError, OSError) as error:
+                log.error("not reloaded, and the old version keeps serving: %s", error)
+            else:
+                _say("Reloaded")
+
+    async def close(self) -> None:
+        if self._gateway:
+            await self._gateway.close()
+        await asyncio.gather(*self._leaving, return_exceptions=True)
+
+    async def _load(self, watched: Watched, refresh: bool) -> None:
+        site = await self._loader.load(watched, refresh)
+        # Wagi's modules use their volumes with the rights of whoever started it.
+        identity = self._options.user or (None if site.has_volumes else users.worker())
+        old, gateway = self._gateway, self._gateway
+        if gateway is None or identity != self._identity:
+            if identity is None and os.geteuid() == 0:
+                log.warning("workers stay root, so that modules can use their volumes; --user changes that")
+            gateway = Gateway(self._config, identity=lambda: identity)
+        try:
+            if gateway is not old:
+                await gateway.start()
+            rows = await self._publish(gateway, site)
+        except BaseException:
+            await (self._retire(gateway, site) if gateway is old else gateway.close())
+            raise
+        if old and self._site:
+            leaving = asyncio.create_task(self._retire(old, self._site) if old is gateway else old.close())
+            self._leaving.add(leaving)
+            leaving.add_done_callback(self._leaving.discard)
+        self._gateway, self._identity, self._site = gateway, identity, site
+        _say(route_table(rows))
+        await self._loader.collect(site)
+
+    async def _publish(self, gateway: Gateway, site: Site) -> list[tuple[Found, Handler]]:
+        rows = []
+        for found, handler in site.modules:
+            try:
+                rows += [(found, self._loader.logged(each)) for each in await gateway.discover(handler)]
+            except WagidError as error:
+                raise WagidError(f"{found.entry.origin}: {error}") from error
+        try:
+            self._listener.listen(socket.SOMAXCONN)
+        except OSError as error:
+            raise WagidError(f"cannot listen on {self._options.listen}: {error.strerror}") from error
+        handlers = [handler for _, handler in rows]
+        await gateway.serve(_SITE, [self._listener], handlers, tls=site.tls, hostname=self._options.hostname)
+        return rows
+
+    async def _retire(self, gateway: Gateway, site: Site) -> None:
+        await asyncio.gather(
+            *(gateway.retire(handler.guest.id, self._config.timeout) for _, handler in site.modules)
+        )
+
+
+async def serve(options: Options, config: Config) -> None:
+    """Returns after SIGTERM or SIGINT, once the requests under way have been answered."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(places.bound_socket(options.listen))
+        cache = options.module_cache or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="wagid-"))
+        )
+        config = config.model_copy(update={"data_dir": places.directory(cache, "--module-cache")})
+        code = CompileCache(places.code_cache(options.cache_config) or config.data_dir / "compiled")
+        log_dir = places.directory(options.log_dir, "--log-dir") if options.log_dir else None
+        if log_dir is None and not isinstance(options.source, Entry):
+            log_dir = stack.enter_context(places.temporary_logs())
+            _say(f"No log_dir specified, using temporary directory {log_dir} for logs")
+        logs = stack.enter_context(contextlib.closing(Logs(log_dir)))
+        server = Server(options, config, Loader(options, Sources(options, config), code, logs), listener)
+        stack.push_async_callback(server.close)
+        await _first(stop.wait(), server.run())
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, os._exit, 128 + number)  # Asked twice.
+
+
+async def _edited(watched: Watched) -> None:
+    try:
+        await watched.changed()
+    except OSError as error:
+        log.warning("edits cannot be noticed (inotify: %s); SIGHUP reloads", error.strerror)
+        await asyncio.Event().wait()
+
+
+async def _first(*works: Coroutine[Any, Any, object]) -> None:
+    """Wait for one to end, and cancel the others."""
+    tasks = [asyncio.create_task(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # Whoever waited for `Ready` may have stopped reading.
+        os.write(1, f"{text}\n".encode(errors="replace"))
