@@ -222,3 +222,17 @@ def test_the_sample_record_is_read(start, plugins, tmp_path):
     (plugins.directory / "bin/sample").chmod(0o755)
     plugins.configure(plugins.ipv4_bridge)
     assert serve(start(**plugins.settings), "a") == ["10.88.0.7"]
+
+
+def test_the_manuals_network_waits_for_a_range_and_then_remembers_it(start, plugins, host):
+    network = json.loads((ROOT / "docs/networking.md").read_text().split("```json")[1].split("```")[0])
+    network["plugins"][0]["ipam"]["dataDir"] = str(plugins.directory / "ipam")
+    plugins.configure(*network["plugins"], version=network["cniVersion"])
+    node = start(**plugins.settings)
+    with pytest.raises(Failed, match="has no pod CIDR yet"):
+        serve(node, "a")
+    node.restart(podCidr="10.77.0.0/24")
+    assert serve(node, "a") == ["10.77.0.2"]
+    del node.settings["podCidr"]
+    node.crash()
+    assert host.get(serve(node, "a")[0], 80) == host.get("10.77.0.2", 80) == (200, "a")

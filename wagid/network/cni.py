@@ -42,7 +42,7 @@ class Cni:
         async with self._turn(pod.uid):
             record = self._saved.get(pod.uid)
             if not (record and record["result"] and self._store.get(_name(pod.uid))):
-                record = await self._connect(pod, record["addresses"] if record else [])
+                record = await self._connect(pod, record or {"addresses": [], "offers": {}})
             return Attachment(_bare(record["addresses"]), self._store.get(_name(pod.uid))[0])
 
     async def detach(self, uid: str) -> None:
@@ -80,17 +80,19 @@ class Cni:
         finally:
             self._busy.pop(uid).set()
 
-    async def _connect(self, pod: Pod, wishes: list[str]) -> Json:
+    async def _connect(self, pod: Pod, before: Json) -> Json:
         network = await self._network()
         # Checked first, since a network whose plugin is missing could not be given DEL either.
         cni_plugins.require(network, self._config.cni_bin_dir)
-        cidrs = self._cidrs()
-        if cni_config.wants(network, "ipRanges") and not cidrs:
+        wishes = before["addresses"]
+        # While the API server is down the Node's ranges are unknown, and those of last time serve.
+        ranges = [[{"subnet": cidr}] for cidr in self._cidrs()] or before["offers"].get("ipRanges")
+        if cni_config.wants(network, "ipRanges") and not ranges:
             raise WagidError("the CNI network takes its ranges from the node, which has no pod CIDR yet")
         record = {
             "pod": [pod.namespace, pod.name],
             "network": network,
-            "offers": {"ipRanges": [[{"subnet": cidr}] for cidr in cidrs]},
+            "offers": {"ipRanges": ranges},
             "addresses": wishes,
             "result": None,
         }
