@@ -1,0 +1,265 @@
+"""Requests to the API server, with plain JSON in both directions."""
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import aiohttp
+
+from wagid import __version__
+from wagid.cluster.credentials import Credentials
+from wagid.errors import WagidError
+from wagid.model import Json
+
+REQUEST_SECONDS = 30.0
+# How often a request is sent again when the server says "not now" (429 or 5xx with Retry-After).
+RETRIES = 5
+_PATCH_TYPES = {
+    "merge": "application/merge-patch+json",
+    "strategic": "application/strategic-merge-patch+json",
+    "json": "application/json-patch+json",
+}
+
+
+class ApiError(WagidError):
+    """The request failed. `status` is the HTTP status, or 0 if there was no answer."""
+
+    def __init__(self, message: str, status: int = 0, reason: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.reason = reason
+
+
+class NotFound(ApiError):
+    pass
+
+
+class Conflict(ApiError):
+    """The object exists already (`reason` is AlreadyExists), or has changed since it was read."""
+
+
+class Unreachable(ApiError):
+    """No answer, or one that says the server is down. The request may still have taken effect."""
+
+
+def error_from(status: int, body: Any) -> ApiError:
+    """The error for an HTTP status and its body, which is a Status unless a proxy answered."""
+    details = body if isinstance(body, dict) else {}
+    message = str(details.get("message") or f"the API server answered with HTTP status {status}")
+    if status == 401:
+        message = "the API server does not accept this node's credentials (401); see `wagid check`"
+    kinds = {404: NotFound, 409: Conflict, 502: Unreachable, 503: Unreachable, 504: Unreachable}
+    return kinds.get(status, ApiError)(message, status, str(details.get("reason") or ""))
+
+
+class Api:
+    """At most `concurrency` requests run at once, and the rest wait in order. Watches do not count."""
+
+    def __init__(self, credentials: Credentials, concurrency: int = 32, timeout: float = REQUEST_SECONDS):
+        self.credentials = credentials
+        self._slots = asyncio.Semaphore(concurrency)
+        self._timeout = timeout
+        self._session: aiohttp.ClientSession | None = None
+        self._closed = False
+        self._lanes: list[Api] = []
+        self._streams: set[aiohttp.ClientResponse] = set()
+
+    @classmethod
+    def from_kubeconfig(cls, path: Path, concurrency: int = 32) -> "Api":
+        return cls(Credentials.from_file(path), concurrency)
+
+    @property
+    def ca_pem(self) -> bytes:
+        return self.credentials.server.ca_pem
+
+    def lane(self, concurrency: int, timeout: float = REQUEST_SECONDS) -> "Api":
+        """A client with connections of its own, which never waits behind this one and is closed with it."""
+        self._lanes.append(Api(self.credentials, concurrency, timeout))
+        return self._lanes[-1]
+
+    async def __aenter__(self) -> "Api":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        self._closed = True
+        for lane in self._lanes:
+            await lane.close()
+        if self._session:
+            await self._session.close()
+
+    async def get(self, path: str, **params: Any) -> Json:
+        return await self.request("GET", path, params=params)
+
+    async def create(self, path: str, body: Json) -> Json:
+        return await self.request("POST", path, body)
+
+    async def replace(self, path: str, body: Json) -> Json:
+        return await self.request("PUT", path, body)
+
+    async def patch(
+        self, path: str, body: Json | list[Json], kind: Literal["merge", "strategic", "json"] = "merge"
+    ) -> Json:
+        return await self.request("PATCH", path, body, content_type=_PATCH_TYPES[kind])
+
+    async def delete(self, path: str, body: Json | None = None) -> Json:
+        return await self.request("DELETE", path, body)
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: Json | list[Json] | None = None,
+        *,
+        params: Mapping[str, Any] | None = None,
+        content_type: str = "application/json",
+        retries: int = RETRIES,
+    ) -> Json:
+        data = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+        while True:
+            async with self._slots:
+                with self._translated():
+                    async with asyncio.timeout(self._timeout):
+                        async with await self._send(method, path, params, data, content_type) as response:
+                            answer = _parse(await response.read())
+            if response.status < 300 and isinstance(answer, dict):
+                return answer
+            pause = response.headers.get("Retry-After", "")
+            if not (retries and pause.isdecimal() and (response.status == 429 or response.status >= 500)):
+                raise error_from(response.status, answer)
+            retries -= 1
+            await asyncio.sleep(min(int(pause), 10))
+
+    async def date(self) -> str:
+        """The server's clock, as an HTTP date. It needs no rights, nor even valid credentials."""
+        with self._translated():
+            async with asyncio.timeout(self._timeout), await self._send("GET", "/version") as response:
+                return response.headers.get("Date", "")
+
+    async def stream(self, path: str, seconds: float, **params: Any) -> AsyncGenerator[Json, None]:
+        """The events of one watch. Raises Unreachable if the server has not ended it after `seconds`."""
+        deadline = asyncio.get_running_loop().time() + seconds
+        with self._translated():
+            async with asyncio.timeout(min(seconds, self._timeout)):
+                response = await self._send("GET", path, params)
+            self._streams.add(response)
+            try:
+                if response.status != 200:
+                    async with asyncio.timeout(self._timeout):
+                        raise error_from(response.status, _parse(await response.read()))
+                rest = b""
+                while True:
+                    async with asyncio.timeout_at(deadline):
+                        chunk = await response.content.readany()
+                    if not chunk:
+                        return
+                    *lines, rest = (rest + chunk).split(b"\n")
+                    for line in filter(bytes.strip, lines):
+                        if not isinstance(event := _parse(line), dict):
+                            raise Unreachable(f"the watch of {path} sent something other than JSON")
+                        yield event
+            finally:
+                self._streams.discard(response)
+                response.release()
+
+    def drop_watches(self) -> None:
+        """Make every watch connect again, because the path to the server may have died without a sign."""
+        for response in list(self._streams):
+            response.close()
+
+    async def _send(
+        self,
+        method: str,
+        path: str,
+        params: Mapping[str, Any] | None = None,
+        data: bytes | None = None,
+        content_type: str = "application/json",
+    ) -> aiohttp.ClientResponse:
+        try:
+            context, token = await self.credentials.current()
+        except WagidError as error:
+            raise Unreachable(str(error)) from error
+        if self._closed:
+            raise Unreachable("the connection to the API server has been closed")
+        self._session = self._session or _new_session()
+        server = self.credentials.server
+        secure = server.url.startswith("https:")
+        headers = {"Content-Type": content_type}
+        if token and secure:
+            headers["Authorization"] = f"Bearer {token}"
+        response = await self._session.request(
+            method,
+            server.url + path,
+            params={name: _query_text(value) for name, value in (params or {}).items() if value is not None},
+            data=data,
+            headers=headers,
+            ssl=context,  # Connections are pooled by context, so a new certificate gets new ones.
+            server_hostname=server.tls_name if secure else None,
+            proxy=server.proxy,
+            allow_redirects=False,
+        )
+        if response.status == 401:
+            self.credentials.doubt()
+        return response
+
+    @contextlib.contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (aiohttp.ClientError, OSError) as error:
+            untrusted = isinstance(error, aiohttp.ClientConnectorCertificateError)
+            reason = "Untrusted" if untrusted else "Timeout" if isinstance(error, TimeoutError) else ""
+            where = self.credentials.server.url
+            raise Unreachable(
+                f"cannot reach the API server at {where}: {_cause(error)}", 0, reason
+            ) from error
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        detail = getattr(error.certificate_error, "verify_message", error.certificate_error)
+        return f"its certificate is not trusted ({detail})"
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        plain = isinstance(error.os_error, ConnectionError) and error.errno
+        return os.strerror(plain) if plain else str(error.os_error.strerror or repr(error.os_error))
+    if isinstance(error, aiohttp.ClientResponseError):  # Its own text has the proxy's URL, and so a password.
+        return f"{error.status} {error.message}"
+    return str(error) or type(error).__name__
+
+
+def _new_session() -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=30, socket_factory=_probed_socket),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers={"Accept": "application/json", "User-Agent": f"wagid/{__version__}"},
+    )
+
+
+def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A socket that notices within a minute that its peer has vanished, and keeps NAT entries alive."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option, value in ((socket.TCP_KEEPIDLE, 30), (socket.TCP_KEEPINTVL, 5), (socket.TCP_KEEPCNT, 3)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+    return connection
+
+
+def _query_text(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return json.loads(data)
+    except ValueError:
+        return None

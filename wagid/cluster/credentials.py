@@ -1,0 +1,190 @@
+"""What a request proves itself with. It follows rotated files, renewed certificates and exec plugins."""
+
+import asyncio
+import base64
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import math
+import os
+import signal
+import ssl
+import time
+from pathlib import Path
+
+from wagid import units
+from wagid.cluster import kubeconfig, tls
+from wagid.cluster.kubeconfig import Kubeconfig, Server, User
+from wagid.errors import WagidError
+from wagid.host import files
+from wagid.model import Json
+
+log = logging.getLogger(__name__)
+
+# As client-go does for token files.
+REREAD_SECONDS = 60
+PLUGIN_SECONDS = 30
+# After a 401 or a failed plugin, so that a burst of requests does not become a burst of processes.
+_PAUSE_SECONDS = 1
+
+
+class Credentials:
+    """Renewed certificates of a kubeconfig that wagid did not write are kept in `pki_dir`."""
+
+    def __init__(self, config: Kubeconfig, pki_dir: Path | None = None) -> None:
+        self.config = config
+        self._pki_dir = pki_dir
+        self._lock = asyncio.Lock()
+        self._plugin_expiry = 0.0  # Epoch seconds.
+        self._failure: WagidError | None = None
+        self.user = self._stored_user(config)
+        self._context = self._new_context(self.user)
+        self._checked = time.monotonic()
+        self._due = 0.0 if config.user.plugin else self._checked + REREAD_SECONDS
+
+    @classmethod
+    def from_file(cls, path: Path, pki_dir: Path | None = None) -> "Credentials":
+        return cls(kubeconfig.read(path), pki_dir)
+
+    @property
+    def server(self) -> Server:
+        return self.config.server
+
+    async def current(self) -> tuple[ssl.SSLContext, str]:
+        """The TLS context, and the bearer token if there is one. Raises WagidError if a plugin fails."""
+        if time.monotonic() >= self._due:
+            async with self._lock:
+                if time.monotonic() >= self._due:
+                    await self._refresh()
+        if self._failure:
+            raise WagidError(str(self._failure))
+        return self._context, self.user.token
+
+    def doubt(self) -> None:
+        """The server refused these credentials, or their file changed: look again before long."""
+        self._plugin_expiry = 0.0
+        self._due = min(self._due, self._checked + _PAUSE_SECONDS)
+
+    async def renewed(self, cert_pem: bytes, key_pem: bytes) -> None:
+        """Store a new client certificate, and use it from now on. Raises OSError."""
+        async with self._lock:
+            await asyncio.to_thread(self._store, cert_pem, key_pem)
+            await self._refresh()
+
+    def _store(self, cert_pem: bytes, key_pem: bytes) -> None:
+        if self.config.path and not self.config.path.exists():
+            raise FileNotFoundError(f"{self.config.path} was removed")  # Leaving must not be undone.
+        if self.config.own and self.config.path:
+            with contextlib.suppress(OSError):  # It may be where the service cannot write.
+                renewed = dataclasses.replace(self.config, user=User(cert_pem, key_pem))
+                return kubeconfig.write(self.config.path, renewed)
+        if successor := self._successor(self.config):
+            successor.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.write_atomic(successor, cert_pem + key_pem)
+        return None
+
+    def _successor(self, config: Kubeconfig) -> Path | None:
+        """Named after the certificate that it replaces, so that a new kubeconfig always wins."""
+        if not (self._pki_dir and config.user.cert_pem):
+            return None
+        return self._pki_dir / f"client-{hashlib.sha256(config.user.cert_pem).hexdigest()[:16]}.pem"
+
+    def _stored_user(self, config: Kubeconfig) -> User:
+        successor = self._successor(config)
+        if successor and os.path.exists(successor):
+            try:
+                pair = files.read_text(successor).encode()
+                tls.client_context(config.server, pair, pair)
+                return dataclasses.replace(config.user, cert_pem=tls.certificates_in(pair), key_pem=pair)
+            except WagidError as error:
+                log.warning("%s is not used: %s", successor, error)
+        return config.user
+
+    def _new_context(self, user: User) -> ssl.SSLContext:
+        try:
+            return tls.client_context(self.server, user.cert_pem, user.key_pem)
+        except WagidError as error:
+            raise WagidError(f"{self.config.path or self.server.url}: {error}") from None
+
+    def _reread(self) -> User:
+        try:
+            config = kubeconfig.reread(self.config)
+            if config.server == self.server:  # Credentials for another server must not go to this one.
+                self.config = config
+        except WagidError as error:
+            log.warning("keeping the credentials that were read last: %s", error)
+        return self._stored_user(self.config)
+
+    async def _refresh(self) -> None:
+        user, wait = await asyncio.to_thread(self._reread), float(REREAD_SECONDS)
+        try:
+            if user.plugin and not (user.token or user.cert_pem):
+                if time.time() < self._plugin_expiry:
+                    user = self.user
+                else:
+                    user, self._plugin_expiry = await _run_plugin(user.plugin, self.server)
+                wait = max(min(wait, self._plugin_expiry - time.time()), _PAUSE_SECONDS)
+            if (user.cert_pem, user.key_pem) != (self.user.cert_pem, self.user.key_pem):
+                self._context = self._new_context(user)
+            self.user, self._failure = user, None
+        except WagidError as error:
+            wait = _PAUSE_SECONDS
+            if user.plugin:
+                self._failure = error
+            else:  # Most likely a certificate and its key are being replaced one after the other.
+                log.warning("keeping the credentials that were read last: %s", error)
+        self._checked = time.monotonic()
+        self._due = self._checked + wait
+
+
+async def _run_plugin(plugin: Json, server: Server) -> tuple[User, float]:
+    """The credentials that an exec plugin prints, and when to ask again."""
+    name = f"credential plugin {plugin['command']}"
+    spec: Json = {"interactive": False}
+    if plugin.get("provideClusterInfo"):
+        authority = base64.b64encode(server.ca_pem).decode()
+        spec["cluster"] = {"server": server.url, "certificate-authority-data": authority}
+    version = plugin.get("apiVersion") or "client.authentication.k8s.io/v1"
+    info = json.dumps({"apiVersion": version, "kind": "ExecCredential", "spec": spec})
+    try:
+        process = await asyncio.create_subprocess_exec(
+            plugin["command"],
+            *plugin["args"],
+            env={**os.environ, **plugin["env"], "KUBERNETES_EXEC_INFO": info},
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            start_new_session=True,
+        )
+    except (OSError, ValueError) as error:
+        raise WagidError(f"{name}: {error}. {plugin.get('installHint') or ''}".strip()) from error
+    try:
+        output, errors = await asyncio.wait_for(process.communicate(), PLUGIN_SECONDS)
+    except TimeoutError:
+        raise WagidError(f"{name} gave no answer within {PLUGIN_SECONDS} s") from None
+    finally:
+        if process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+    if process.returncode:
+        said = errors.decode(errors="replace").strip()[-500:]
+        raise WagidError(f"{name} failed with exit code {process.returncode}: {said}")
+    try:
+        return _parse_plugin_output(output, plugin)
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise WagidError(f"{name} did not print an ExecCredential with a token or a certificate") from None
+
+
+def _parse_plugin_output(output: bytes, plugin: Json) -> tuple[User, float]:
+    status = json.loads(output)["status"]
+    token, certificate, key = (
+        (status.get(name) or "").strip() for name in ("token", "clientCertificateData", "clientKeyData")
+    )
+    if not (token or certificate) or not token.isprintable():
+        raise ValueError("no credentials")
+    expiry = status.get("expirationTimestamp")
+    # A little early, so that it does not expire on the way.
+    renew_at = units.epoch(expiry) - 10 if expiry else math.inf
+    return User(certificate.encode(), key.encode(), token, plugin), renew_at

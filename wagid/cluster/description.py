@@ -1,0 +1,271 @@
+"""What the Node object should say, and the patch that gets it there. No I/O."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wagid import __version__, units
+from wagid.config import Config
+from wagid.contracts.runtime import NodeShape
+from wagid.host import machine
+from wagid.model import Json
+
+KUBELET_VERSION = f"v1.34.0+wagid.{__version__.replace('+', '.')}"
+# Names the labels and resources that wagid set, so that it can take back those and no others.
+MANAGED = "wagid/managed"
+# An unchanged status is still written this often, as by the kubelet.
+REPORT_SECONDS = 300
+
+_ANNOTATIONS = {"volumes.kubernetes.io/controller-managed-attach-detach": "true"}
+# NodeRestriction lets a node set these, and no other label under kubernetes.io or k8s.io.
+_OWN_NAMESPACES = (".kubelet.kubernetes.io", ".node.kubernetes.io")
+_OWN_LABELS = {
+    "kubernetes.io/hostname",
+    "beta.kubernetes.io/instance-type",
+    *(f"{beta}kubernetes.io/{name}" for beta in ("", "beta.") for name in ("arch", "os")),
+    *(
+        f"{at}.kubernetes.io/{name}"
+        for at in ("topology", "failure-domain.beta")
+        for name in ("region", "zone")
+    ),
+}
+# For each condition: the reason and message without pressure, then with it.
+_PRESSURES = {
+    "MemoryPressure": (
+        ("KubeletHasSufficientMemory", "kubelet has sufficient memory available"),
+        ("KubeletHasInsufficientMemory", "kubelet has insufficient memory available"),
+    ),
+    "DiskPressure": (
+        ("KubeletHasNoDiskPressure", "kubelet has no disk pressure"),
+        ("KubeletHasDiskPressure", "kubelet has disk pressure"),
+    ),
+    "PIDPressure": (
+        ("KubeletHasSufficientPID", "kubelet has sufficient PID available"),
+        ("KubeletHasInsufficientPID", "kubelet has insufficient PID available"),
+    ),
+}
+
+
+@dataclass(slots=True)
+class Facts:
+    """All that the description is made from."""
+
+    config: Config
+    node_ips: Sequence[str]
+    readings: machine.Readings
+    identity: Mapping[str, str]
+    shape: NodeShape = field(default_factory=NodeShape)
+    pressure: frozenset[str] = frozenset()
+    extended_capacity: Mapping[str, int] = field(default_factory=dict)
+    extended_allocatable: Mapping[str, int] = field(default_factory=dict)
+    stopping: bool = False
+
+
+def host_name(config: Config) -> str | None:
+    """The DNS name to publish. A node that was renamed has none: neither name is known to lead to it."""
+    if "hostname" in config.model_fields_set or config.hostname.lower() == config.node_name:
+        return config.hostname.lower()
+    return None
+
+
+def may_set(label: str) -> bool:
+    namespace = "." + label.rpartition("/")[0]
+    reserved = namespace.endswith((".kubernetes.io", ".k8s.io"))
+    return not reserved or namespace.endswith(_OWN_NAMESPACES) or label in _OWN_LABELS
+
+
+def labels(facts: Facts) -> tuple[dict[str, str], list[str]]:
+    """The labels, and a sentence for each that had to be left out."""
+    built_in = {
+        "kubernetes.io/hostname": (host_name(facts.config) or facts.config.node_name)[:63].rstrip(".-")
+    }
+    for name, key in (("arch", "architecture"), ("os", "operatingSystem")):
+        value = facts.shape.labels.get(f"kubernetes.io/{name}", facts.identity[key])
+        built_in |= {f"kubernetes.io/{name}": value, f"beta.kubernetes.io/{name}": value}
+    built_in |= facts.shape.labels
+    wanted = facts.config.node_labels | built_in
+    complaints = [
+        f"the label {key} is ignored: wagid sets it to {built_in[key]}"
+        for key, value in facts.config.node_labels.items()
+        if built_in.get(key, value) != value
+    ]
+    complaints += [
+        f"the label {key} is ignored: a node may not give it to itself. "
+        f"Run `kubectl label node {facts.config.node_name} {key}={value}`"
+        for key, value in wanted.items()
+        if not may_set(key)
+    ]
+    return {key: value for key, value in wanted.items() if may_set(key)}, complaints
+
+
+def resources(facts: Facts) -> tuple[dict[str, str], dict[str, str]]:
+    """Capacity, and what of it pods may request."""
+    config, readings = facts.config, facts.readings
+    capacity = {"pods": str(config.max_pods), **(facts.shape.capacity or machine.capacity_of(readings))}
+    allocatable = dict(capacity)
+    if not facts.shape.capacity:
+        cpu = max(0, readings.cpus * 1000 - units.millis(config.system_reserved.get("cpu", 0)))
+        allocatable["cpu"] = f"{cpu}m" if cpu % 1000 else str(cpu // 1000)
+        for name, signal, total in (
+            ("memory", "memory.available", readings.memory.total),
+            ("ephemeral-storage", "nodefs.available", readings.disk.total),
+        ):
+            kept = machine.threshold(config.pressure_thresholds[signal], total)
+            kept += units.whole(config.system_reserved.get(name, 0))
+            allocatable[name] = units.size_text(max(0, total - kept) // 1024 * 1024)
+    for name, count in facts.extended_capacity.items():
+        capacity[name], allocatable[name] = str(count), str(facts.extended_allocatable.get(name, 0))
+    return capacity, allocatable
+
+
+def conditions(facts: Facts) -> list[Json]:
+    found = {}
+    for kind, texts in _PRESSURES.items():
+        pressed = kind in facts.pressure and not facts.shape.capacity
+        found[kind] = _condition(kind, pressed, *texts[pressed])
+    found["Ready"] = _condition("Ready", True, "KubeletReady", "kubelet is posting ready status")
+    found |= {each["type"]: {"reason": "", "message": "", **each} for each in facts.shape.conditions}
+    if facts.stopping:
+        found["Ready"] = _condition("Ready", False, "KubeletNotReady", "node is shutting down")
+    return list(found.values())
+
+
+def new_node(facts: Facts, now: float) -> Json:
+    wanted, _ = labels(facts)
+    status = _status(facts)
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {
+            "name": facts.config.node_name,
+            "labels": wanted,
+            "annotations": {**_ANNOTATIONS, MANAGED: _managed_text(wanted, status)},
+        },
+        "spec": {"taints": list(facts.shape.taints), "providerID": facts.config.provider_id},
+        "status": {**status, "conditions": [_stamped(each, {}, now) for each in status["conditions"]]},
+    }
+
+
+def patch(facts: Facts, node: Json, now: float, *, relabel: bool) -> Json | None:
+    """The strategic merge patch that `node` needs, if any. It leaves alone what others added.
+
+    Only with `relabel` are labels put back that somebody changed.
+    """
+    wanted, _ = labels(facts)
+    status, metadata, present = _status(facts), node["metadata"], node.get("status") or {}
+    before = _managed(node)
+    changes: Json = {}
+    for key in ("capacity", "allocatable"):
+        held = present.get(key) or {}
+        update: Json = {
+            name: None for name in before["resources"] if name in held and name not in status[key]
+        }
+        update |= {name: text for name, text in status[key].items() if not _equal(text, held.get(name))}
+        if update:
+            changes[key] = update
+    if status["addresses"] != present.get("addresses") and not _cloud_addresses(status, node):
+        # Addresses merge by type, which would lose one of two InternalIPs.
+        changes["addresses"] = [*status["addresses"], {"$patch": "replace"}]
+    for key in ("nodeInfo", "daemonEndpoints"):
+        if not status[key].items() <= (present.get(key) or {}).items():
+            changes[key] = status[key]
+    old = {each["type"]: each for each in present.get("conditions") or []}
+    gone = [kind for kind in before["conditions"] if kind in old and kind not in _types(status)]
+    if changes or gone or any(_outdated(each, old.get(each["type"]), now) for each in status["conditions"]):
+        changes["conditions"] = [
+            *(_stamped(each, old.get(each["type"], {}), now) for each in status["conditions"]),
+            *({"type": kind, "$patch": "delete"} for kind in gone),
+        ]
+    own: Json = dict.fromkeys(filter(may_set, before["labels"])) | wanted
+    annotations = {**_ANNOTATIONS, MANAGED: _managed_text(wanted, status)}
+    meta = {
+        "labels": _differing(own, metadata.get("labels")) if relabel else {},
+        "annotations": _differing(annotations, metadata.get("annotations")),
+    }
+    return {"metadata": meta, "status": changes} if changes or any(meta.values()) else None
+
+
+def mismatches(facts: Facts, node: Json) -> list[str]:
+    """What a Node that existed already lacks, and only an administrator can change."""
+    spec, name = node.get("spec") or {}, facts.config.node_name
+    present = {_taint_text(taint) for taint in spec.get("taints") or []}
+    found = [
+        f"the Node lacks the taint {text}, and a node may not change its own taints. "
+        f"Run `kubectl taint node {name} --overwrite {text}`"
+        for text in map(_taint_text, facts.shape.taints)
+        if text not in present
+    ]
+    if facts.config.provider_id and spec.get("providerID") not in (None, facts.config.provider_id):
+        found.append(f"the Node's providerID is {spec['providerID']}. Run `kubectl delete node {name}`")
+    return found
+
+
+def _status(facts: Facts) -> Json:
+    capacity, allocatable = resources(facts)
+    addresses = [{"type": "InternalIP", "address": address} for address in facts.node_ips]
+    if name := host_name(facts.config):
+        addresses.append({"type": "Hostname", "address": name})
+    versions = {"kubeletVersion": KUBELET_VERSION, "containerRuntimeVersion": f"wagid://{__version__}"}
+    return {
+        "capacity": capacity,
+        "allocatable": allocatable,
+        "addresses": addresses,
+        "conditions": conditions(facts),
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": facts.config.port}},
+        "nodeInfo": {**facts.identity, **versions, **facts.shape.node_info},
+    }
+
+
+def _cloud_addresses(status: Json, node: Json) -> bool:
+    """Whether a cloud controller keeps the addresses, and they include this node's."""
+    present = (node.get("status") or {}).get("addresses") or []
+    ours = [each for each in status["addresses"] if each["type"] == "InternalIP"]
+    return bool((node.get("spec") or {}).get("providerID")) and all(each in present for each in ours)
+
+
+def _condition(kind: str, holds: bool, reason: str, message: str) -> Json:
+    return {"type": kind, "status": str(holds), "reason": reason, "message": message}
+
+
+def _stamped(condition: Json, old: Json, now: float) -> Json:
+    since = old.get("lastTransitionTime") if old.get("status") == condition["status"] else None
+    stamp = units.timestamp(now)
+    return {**condition, "lastHeartbeatTime": stamp, "lastTransitionTime": since or stamp}
+
+
+def _outdated(condition: Json, old: Json | None, now: float) -> bool:
+    if not old or any(condition[key] != old.get(key, "") for key in ("status", "reason", "message")):
+        return True
+    return (
+        not old.get("lastHeartbeatTime") or abs(now - units.epoch(old["lastHeartbeatTime"])) > REPORT_SECONDS
+    )
+
+
+def _equal(text: str, other: str | None) -> bool:
+    return other is not None and units.quantity(text) == units.quantity(other)  # 1000 comes back as 1k.
+
+
+def _differing(wanted: Json, present: Json | None) -> Json:
+    return {key: value for key, value in wanted.items() if (present or {}).get(key) != value}
+
+
+def _taint_text(taint: Json) -> str:
+    return f"{taint['key']}={taint.get('value') or ''}:{taint['effect']}"
+
+
+def _types(status: Json) -> list[str]:
+    return sorted(each["type"] for each in status["conditions"])
+
+
+def _managed_text(wanted: Mapping[str, str], status: Json) -> str:
+    names = {"labels": sorted(wanted), "resources": sorted(status["capacity"]), "conditions": _types(status)}
+    return json.dumps(names, separators=(",", ":"))
+
+
+def _managed(node: Json) -> dict[str, list[str]]:
+    kinds = ("labels", "resources", "conditions")
+    try:
+        names = json.loads(node["metadata"]["annotations"][MANAGED])
+        return {kind: [str(name) for name in names[kind]] for kind in kinds}
+    except (KeyError, TypeError, ValueError):
+        return {kind: [] for kind in kinds}

@@ -1,0 +1,95 @@
+"""Emptying the node within a bounded time."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from wagid.cluster import cordon
+from wagid.cluster.client import Api, ApiError, Conflict, NotFound, Unreachable
+from wagid.model import CONFIG_MIRROR, Pod
+
+log = logging.getLogger(__name__)
+
+# The share of the time for which a disruption budget may hold a pod back. Pods get the rest to end in.
+BUDGET_SHARE = 1 / 3
+# How long an API server may take to answer the first request before the drain is given up.
+CONTACT_SECONDS = 5
+_POLL_SECONDS = 0.2
+
+
+def evictable(pod: Pod, policy: str) -> bool:
+    """Whether `drainOnStop: <policy>` removes the pod. Finished pods stay, with their results."""
+    if pod.static or CONFIG_MIRROR in pod.annotations or pod.owner_kind == "DaemonSet":
+        return False
+    if (pod.raw.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+        return False
+    return policy == "all" or (policy == "owned" and pod.owner_kind is not None)
+
+
+async def drain(
+    api: Api,
+    name: str,
+    pods: Callable[[], Awaitable[Iterable[Pod]]],
+    policy: str,
+    seconds: float,
+    *,
+    wait: bool = True,
+) -> bool:
+    """Cordon, evict, and `wait` until those pods have left `pods()`. False if the server is out of reach."""
+    loop = asyncio.get_running_loop()
+    deadline, patience = loop.time() + seconds, loop.time() + seconds * BUDGET_SHARE
+    try:
+        await asyncio.wait_for(cordon.cordon(api, name), min(CONTACT_SECONDS, seconds))
+    except (ApiError, TimeoutError) as error:
+        log.warning("the node is not drained: %s", str(error) or "the API server does not answer")
+        return False
+    evictions: dict[str, asyncio.Task[None]] = {}
+    left: list[Pod] = []
+    try:
+        async with asyncio.timeout_at(deadline):
+            # Looked at afresh each time, for pods that were bound just before the cordon.
+            while left := [pod for pod in await pods() if evictable(pod, policy)]:
+                for pod in left:
+                    if pod.uid not in evictions:
+                        evictions[pod.uid] = asyncio.create_task(_evict(api, pod, patience, deadline))
+                if not wait:
+                    await asyncio.gather(*evictions.values())
+                    break
+                await asyncio.sleep(_POLL_SECONDS)
+    except TimeoutError:
+        log.warning("%d pods had not left after %g s, such as %s", len(left), seconds, left and left[0])
+    except ApiError as error:
+        log.warning("the drain was cut short: %s", error)
+    finally:
+        for task in evictions.values():
+            task.cancel()
+        await asyncio.gather(*evictions.values(), return_exceptions=True)
+    return True
+
+
+async def _evict(api: Api, pod: Pod, patience: float, deadline: float) -> None:
+    loop = asyncio.get_running_loop()
+    path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}"
+    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod.name}}
+    polite = True
+    while True:
+        # A grace period that outlasts the daemon would leave the pod Terminating until the node is back.
+        time_left = max(1, int(deadline - loop.time()) - 2)
+        grace = min(pod.spec.get("terminationGracePeriodSeconds", 30), time_left)
+        options = {"preconditions": {"uid": pod.uid}, "gracePeriodSeconds": grace}
+        try:
+            if polite:
+                await api.request(
+                    "POST", f"{path}/eviction", {**eviction, "deleteOptions": options}, retries=0
+                )
+            else:
+                await api.delete(path, options)
+            return
+        except (NotFound, Conflict):
+            return
+        except ApiError as error:
+            if polite and loop.time() >= patience and not isinstance(error, Unreachable):
+                log.warning("%s is deleted, since it cannot be evicted: %s", pod, error)
+                polite = False
+            else:
+                await asyncio.sleep(min(1, max(patience - loop.time(), 0) or 1))

@@ -1,0 +1,215 @@
+"""Reading and writing kubeconfig files."""
+
+import base64
+import binascii
+import urllib.parse
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from wagid.errors import WagidError
+from wagid.host import documents, files
+from wagid.model import Json
+
+# The name of the cluster, user, context and extension in a file that wagid wrote, and so may write again.
+OWN_NAME = "wagid"
+
+
+@dataclass(frozen=True, slots=True)
+class Server:
+    """Where an API server is, and how to recognise it."""
+
+    url: str
+    ca_pem: bytes = b""  # Empty for the system's authorities.
+    tls_name: str | None = None
+    insecure: bool = False
+    proxy: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class User:
+    """How to prove who is asking. Files that the kubeconfig names have been read already."""
+
+    cert_pem: bytes = b""
+    key_pem: bytes = field(default=b"", repr=False)
+    token: str = field(default="", repr=False)
+    plugin: Json | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Kubeconfig:
+    server: Server
+    user: User = User()
+    path: Path | None = None
+    account: Path | None = None  # In a pod, the service account's directory takes the place of a file.
+    own: bool = False
+    # Given to `wagid join`, for the service to use.
+    provider_id: str = ""
+    node_labels: Mapping[str, str] = field(default_factory=dict)
+
+
+def read(path: Path) -> Kubeconfig:
+    """The current context of a file. Raises WagidError naming the file and the field."""
+    found = documents.read(path)
+    try:
+        if len(found) != 1 or not isinstance(found[0], dict):
+            raise WagidError("not a kubeconfig: expected one document with `clusters` and `users`")
+        cluster, user, user_name = _select(found[0])
+        joined = _named(found[0], "extension").get(OWN_NAME, {})
+        if not isinstance(labels := joined.get("nodeLabels") or {}, dict):
+            raise WagidError("nodeLabels: expected a mapping")
+        return Kubeconfig(
+            server(cluster, path.parent),
+            _user(user, path.parent),
+            path,
+            own=bool(joined) and user_name == OWN_NAME,
+            provider_id=_text(joined, "providerId"),
+            node_labels={str(key): str(value) for key, value in labels.items()},
+        )
+    except WagidError as error:
+        raise WagidError(f"{path}: {error}") from error
+
+
+def write(path: Path, config: Kubeconfig) -> None:
+    """Save a self-contained kubeconfig with a certificate, for its owner's eyes only. Raises OSError."""
+    to = config.server
+    cluster = {
+        "server": to.url,
+        "certificate-authority-data": base64.b64encode(to.ca_pem).decode(),
+        "tls-server-name": to.tls_name,
+        "insecure-skip-tls-verify": to.insecure,
+        "proxy-url": to.proxy,
+    }
+    user = {
+        "client-certificate-data": base64.b64encode(config.user.cert_pem).decode(),
+        "client-key-data": base64.b64encode(config.user.key_pem).decode(),
+    }
+    joined = {"providerId": config.provider_id, "nodeLabels": dict(config.node_labels)}
+    document = {
+        "apiVersion": "v1",
+        "kind": "Config",
+        "clusters": [{"name": OWN_NAME, "cluster": {key: value for key, value in cluster.items() if value}}],
+        "users": [{"name": OWN_NAME, "user": user}],
+        "contexts": [{"name": OWN_NAME, "context": {"cluster": OWN_NAME, "user": OWN_NAME}}],
+        "current-context": OWN_NAME,
+        "extensions": [{"name": OWN_NAME, "extension": joined}],
+    }
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # Through a symlink, not over it.
+    files.write_atomic(path.resolve(), yaml.safe_dump(document, sort_keys=False).encode())
+
+
+def of_service_account(directory: Path, host: str, port: str) -> Kubeconfig:
+    """What a pod is given to reach the API server with."""
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    found = server({"server": address, "certificate-authority": "ca.crt"}, directory)
+    return Kubeconfig(found, _user({"tokenFile": "token"}, directory), account=directory)
+
+
+def reread(config: Kubeconfig) -> Kubeconfig:
+    """`config` as its files have it now."""
+    if config.account:
+        return replace(config, user=_user({"tokenFile": "token"}, config.account))
+    return read(config.path) if config.path else config
+
+
+def server(cluster: Json, base: Path) -> Server:
+    """The server in a kubeconfig's `cluster` mapping, whose relative paths start at `base`."""
+    url = _text(cluster, "server").strip().rstrip("/")
+    url = url if "://" in url else f"https://{url}"
+    try:
+        parts = urllib.parse.urlsplit(url)
+        usable = parts.scheme in ("https", "http") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise WagidError("server: expected an address such as https://192.0.2.1:6443")
+    return Server(
+        url,
+        _content(cluster, "certificate-authority", base),
+        _text(cluster, "tls-server-name") or None,
+        cluster.get("insecure-skip-tls-verify") is True,
+        _text(cluster, "proxy-url") or None,
+    )
+
+
+def _select(document: Json) -> tuple[Json, Json, str]:
+    clusters, users, contexts = (_named(document, kind) for kind in ("cluster", "user", "context"))
+    current = _text(document, "current-context")
+    if current:
+        context = _pick(contexts, "context", current)
+    elif len(contexts) == 1:
+        [context] = contexts.values()
+    elif len(clusters) == 1 and len(users) <= 1:
+        context = {"cluster": next(iter(clusters)), "user": next(iter(users), "")}
+    else:
+        raise WagidError("current-context is not set" if clusters else "it lists no cluster")
+    user = str(context.get("user") or "")
+    cluster = _pick(clusters, "cluster", str(context.get("cluster") or ""))
+    return cluster, _pick(users, "user", user) if user else {}, user
+
+
+def _named(document: Json, kind: str) -> dict[str, Json]:
+    entries = document.get(f"{kind}s") or []
+    if not isinstance(entries, list) or not all(
+        isinstance(entry, dict) and isinstance(entry.get(kind) or {}, dict) for entry in entries
+    ):
+        raise WagidError(f"{kind}s: expected a list whose items have `name` and `{kind}`")
+    return {str(entry.get("name") or ""): entry.get(kind) or {} for entry in entries}
+
+
+def _pick(entries: dict[str, Json], kind: str, name: str) -> Json:
+    if name not in entries:
+        raise WagidError(f"{kind}s: there is none named {name!r}")
+    return entries[name]
+
+
+def _user(user: Json, base: Path) -> User:
+    for key in ("auth-provider", "username", "as", "as-groups"):
+        if user.get(key):
+            raise WagidError(f"{key} is not supported; use a client certificate, a token or an exec plugin")
+    cert_pem, key_pem = _content(user, "client-certificate", base), _content(user, "client-key", base)
+    if bool(cert_pem) != bool(key_pem):
+        raise WagidError("client-certificate and client-key must be given together")
+    token_file = _text(user, "tokenFile")
+    token = (files.read_text(base / token_file) if token_file else _text(user, "token")).strip()
+    if not (token.isascii() and token.isprintable()):
+        raise WagidError(f"{'tokenFile' if token_file else 'token'}: expected one line of ASCII")
+    return User(cert_pem, key_pem, token, _plugin(user["exec"], base) if user.get("exec") else None)
+
+
+def _plugin(plugin: Any, base: Path) -> Json:
+    if not isinstance(plugin, dict) or not (command := _text(plugin, "command")):
+        raise WagidError("exec: `command` is missing")
+    arguments, env = plugin.get("args") or [], plugin.get("env") or []
+    if not isinstance(arguments, list):
+        raise WagidError("exec: args: expected a list")
+    if not isinstance(env, list) or not all(isinstance(item, dict) and "name" in item for item in env):
+        raise WagidError("exec: env: expected a list whose items have `name` and `value`")
+    return {
+        **plugin,
+        "command": str(base / command) if "/" in command else command,
+        "args": [str(argument) for argument in arguments],
+        "env": {str(item["name"]): str(item.get("value", "")) for item in env},
+    }
+
+
+def _content(mapping: Json, key: str, base: Path) -> bytes:
+    """PEM that is either embedded under `<key>-data` or in the file that `<key>` names."""
+    if data := _text(mapping, f"{key}-data"):
+        try:
+            return base64.b64decode("".join(data.split()), validate=True)
+        except (binascii.Error, ValueError):
+            raise WagidError(f"{key}-data is not base64") from None
+    name = _text(mapping, key)
+    return files.read_text(base / name).encode() if name else b""
+
+
+def _text(mapping: Json, key: str) -> str:
+    value = mapping.get(key) or ""
+    if not isinstance(value, str) or "\0" in value:
+        raise WagidError(f"{key}: expected text")
+    return value

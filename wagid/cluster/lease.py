@@ -1,0 +1,59 @@
+"""The heartbeat. It has a connection of its own, so no amount of pod work can delay it."""
+
+import asyncio
+import logging
+from datetime import UTC, datetime
+
+from wagid.backoff import Backoff
+from wagid.cluster.client import Api, ApiError, NotFound
+from wagid.cluster.node import Node
+from wagid.model import Json
+
+log = logging.getLogger(__name__)
+
+LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
+
+
+class Heartbeat:
+    def __init__(self, api: Api, node: Node, interval: float) -> None:
+        self.problem = ""
+        self._api = api
+        self._lane = api.lane(1, timeout=min(max(interval, 3), 10))
+        self._node = node
+        self._interval = interval
+
+    async def keep(self) -> None:
+        backoff = Backoff(0.2, min(self._interval, 7))
+        while True:
+            node = await self._node.registered()
+            try:
+                await self._renew(node)
+            except ApiError as error:
+                if not self.problem:
+                    log.warning("the heartbeat fails, and pods keep running: %s", error)
+                self.problem = f"the heartbeat fails: {error}"
+                if error.reason == "Timeout":
+                    self._api.drop_watches()
+                await asyncio.sleep(backoff.next())
+            else:
+                if self.problem:
+                    log.info("the heartbeat is back")
+                self.problem = ""
+                backoff.reset()
+                await asyncio.sleep(self._interval)
+
+    async def _renew(self, node: Json) -> None:
+        name = self._node.name
+        owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": node["metadata"]["uid"]}
+        lease = {
+            "metadata": {"name": name, "ownerReferences": [owner]},
+            "spec": {
+                "holderIdentity": name,
+                "leaseDurationSeconds": max(40, round(4 * self._interval)),
+                "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            },
+        }
+        try:
+            await self._lane.patch(f"{LEASES}/{name}", lease)
+        except NotFound:
+            await self._lane.create(LEASES, lease)

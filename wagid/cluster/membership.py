@@ -1,0 +1,189 @@
+"""Joining a cluster and leaving it. A running daemon notices the kubeconfig come and go by itself."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from wagid import units
+from wagid.cluster import certificates, discovery, drain, kubeconfig, lease, location, signing, watch
+from wagid.cluster.client import Api, ApiError, Unreachable
+from wagid.cluster.credentials import Credentials
+from wagid.cluster.kubeconfig import Kubeconfig, Server, User
+from wagid.config import Config
+from wagid.errors import WagidError
+from wagid.host import paths
+from wagid.model import Pod
+
+Say = Callable[[str], object]
+
+_SIGNATURE_SECONDS = 10
+
+
+async def join(
+    config: Config, url: str, token: discovery.Token, pins: Collection[str], seconds: float, say: Say
+) -> tuple[str, bool]:
+    """The node's name, and whether it needed a new certificate. Takes `seconds` at most."""
+    path, pki_dir = location.joined(config), location.pki_dir(config)
+    present = _present(path, pki_dir)
+    held = certificates.summary(present.user.cert_pem) if present else None
+    name = config.node_name
+    if held and held.node_name and held.node_name != name:
+        if "node_name" in config.model_fields_set:
+            raise WagidError(
+                f"this host has joined as {held.node_name}; run `wagid leave` before renaming it"
+            )
+        name = held.node_name
+    progress = _Progress(say, f"{url} did not answer")
+    try:
+        async with asyncio.timeout(seconds):
+            if present and _pins(present.server) & set(pins):
+                server = dataclasses.replace(present.server, url=url)  # So an expired token does no harm.
+            else:
+                server = await _discover(url, token, pins, progress)
+            if present and not _pins(present.server) & _pins(server):
+                raise WagidError(f"this host is a node of {present.server.url}; run `wagid leave` first")
+            kept = present.user if present and await _accepted(server, present.user, name) else None
+            _prepare(config.data_dir)
+            applicant = signing.Applicant(pki_dir, name)
+            user = kept or await _apply(applicant, server, token, progress)
+        old = present.config if present else Kubeconfig(server)
+        provider_id, labels = config.provider_id or old.provider_id, config.node_labels or old.node_labels
+        kubeconfig.write(path, Kubeconfig(server, user, provider_id=provider_id, node_labels=labels))
+        applicant.done()
+    except TimeoutError:
+        raise WagidError(f"gave up after {units.duration_text(seconds)}: {progress.last}") from None
+    except OSError as error:
+        raise WagidError(f"{error.filename or path}: {error.strerror}") from error
+    return name, kept is None
+
+
+async def leave(config: Config, say: Say) -> str | None:
+    """Drain the node and remove its credentials. Returns its name, or None if it had not joined."""
+    if not (path := location.find(config)):
+        return None
+    pki_dir, name = location.pki_dir(config), config.node_name
+    if present := _present(path, pki_dir):
+        name = certificates.summary(present.user.cert_pem).node_name or name
+        async with Api(present, config.api_concurrency, timeout=10) as api:
+
+            async def pods() -> list[Pod]:
+                items, _ = await watch.list_all(api, "/api/v1/pods", fieldSelector=f"spec.nodeName={name}")
+                return [Pod(item) for item in items]
+
+            say(f"Draining {name}.")
+            await drain.drain(api, name, pods, "all", config.drain_timeout, wait=await _beats(api, name))
+    try:
+        for file in (path, *pki_dir.glob("client-*"), *pki_dir.glob("serving-*")):
+            file.unlink(missing_ok=True)
+    except OSError as error:
+        raise WagidError(f"{error.filename}: {error.strerror}") from error
+    return name
+
+
+@dataclasses.dataclass
+class _Progress:
+    say: Say
+    last: str
+
+    def __call__(self, text: str) -> None:
+        if text != self.last:
+            self.say(f"Waiting: {text}")
+        self.last = text
+
+
+def _present(path: Path, pki_dir: Path) -> Credentials | None:
+    """The credentials at `path`, or None if missing or damaged. Refuses a file that is not wagid's."""
+    try:
+        path.open("rb").close()
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise WagidError(f"{path}: {error.strerror}") from error
+    try:
+        credentials = Credentials.from_file(path, pki_dir)
+    except WagidError:
+        if path.parent == pki_dir:
+            return None
+        raise
+    if not credentials.config.own:
+        raise WagidError(f"{path} was not written by wagid, so it is left alone; move it away first")
+    return credentials
+
+
+def _pins(server: Server) -> set[str]:
+    return set(certificates.by_pin(server.ca_pem)) if server.ca_pem else set()
+
+
+def _prepare(data_dir: Path) -> None:
+    """Mark a new data directory, or the daemon would take it for somebody else's."""
+    if not paths.is_marked(data_dir):
+        with contextlib.suppress(paths.InUse, paths.NotOurs):
+            paths.claim(data_dir)
+            paths.release(data_dir)
+
+
+async def _discover(url: str, token: discovery.Token, pins: Collection[str], progress: _Progress) -> Server:
+    unsigned_since = None
+    while True:
+        try:
+            return await discovery.discover(url, token, pins)
+        except Unreachable as error:
+            if error.reason == "Untrusted":
+                raise
+            progress(str(error))
+        except discovery.UnknownToken as error:
+            unsigned_since, progress.last = unsigned_since or time.monotonic(), str(error)
+            if time.monotonic() - unsigned_since > _SIGNATURE_SECONDS:
+                raise
+        await asyncio.sleep(0.5)
+
+
+async def _accepted(server: Server, user: User, name: str) -> bool:
+    if time.time() >= certificates.summary(user.cert_pem).ends:
+        return False
+    try:
+        async with Api(Credentials(Kubeconfig(server, user)), timeout=10) as api:
+            await api.get(f"/api/v1/nodes/{name}")
+    except ApiError as error:
+        if isinstance(error, Unreachable):
+            raise
+        return error.status != 401
+    return True
+
+
+async def _apply(
+    applicant: signing.Applicant, to: Server, token: discovery.Token, progress: _Progress
+) -> User:
+    def waiting(request: str) -> None:
+        progress(f"the certificate needs approval. Run `kubectl certificate approve {request}`")
+
+    async with Api(Credentials(Kubeconfig(to, User(token=token.bearer)))) as api:
+        while True:
+            try:
+                return User(*await applicant.obtain(api, waiting))
+            except signing.Denied:
+                applicant.done()
+                raise
+            except Unreachable as error:
+                progress(str(error))
+                await asyncio.sleep(0.5)
+            except ApiError as error:
+                if error.status != 401:
+                    raise
+                raise WagidError(
+                    f"the cluster does not accept the token {token.id}; it may have expired"
+                ) from None
+
+
+async def _beats(api: Api, name: str) -> bool:
+    """Whether a daemon is there to end evicted pods."""
+    try:
+        spec = (await api.get(f"{lease.LEASES}/{name}"))["spec"]
+        conditions = (await api.get(f"/api/v1/nodes/{name}"))["status"].get("conditions") or []
+    except ApiError:
+        return False
+    stopped = any(each.get("reason") == "KubeletNotReady" for each in conditions)
+    return not stopped and bool(time.time() - units.epoch(spec["renewTime"]) < spec["leaseDurationSeconds"])

@@ -1,0 +1,154 @@
+"""Getting a certificate signed by the cluster."""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from wagid.backoff import Backoff
+from wagid.cluster import certificates, watch
+from wagid.cluster.client import Api, Conflict, Unreachable
+from wagid.errors import WagidError
+from wagid.host import files
+from wagid.model import Json
+
+log = logging.getLogger(__name__)
+
+REQUESTS = "/apis/certificates.k8s.io/v1/certificatesigningrequests"
+# An approver that is going to answer does so at once; after this, somebody has to be told.
+_NOTICE_SECONDS = 1.0
+# Long waits are cut into pieces, since the clock may be set and the host may sleep.
+_NAP_SECONDS = 60
+
+
+class Denied(WagidError):
+    """The request was denied, or could not be signed."""
+
+
+class Applicant:
+    """Asks for a serving certificate if it has `hosts`, else for a client certificate.
+
+    Its key waits in `pki_dir` until `done`, so a restart takes up the same request rather than add one.
+    """
+
+    def __init__(self, pki_dir: Path, node_name: str, hosts: Sequence[str] = (), first_name: str = ""):
+        self.waiting_for = ""  # The name of the request, while somebody has to approve it.
+        self._kind = "serving" if hosts else "client"
+        self._key_file = pki_dir / f"{self._kind}-pending.key"
+        self._node_name = node_name
+        self._hosts = hosts
+        self._first_name = first_name
+
+    async def obtain(self, api: Api, on_waiting: Callable[[str], object]) -> tuple[bytes, bytes]:
+        """The certificate and its key, however long approval takes. Raises WagidError and OSError."""
+        key_pem, request = await asyncio.to_thread(self._prepare)
+        digest = hashlib.sha256(b" ".join([key_pem, *map(str.encode, self._hosts)])).hexdigest()[:10]
+        own_name = f"{self._node_name[:200].rstrip('.-')}-{self._kind}-{digest}"
+        backoff = Backoff(0.2, 60)
+        try:
+            while True:
+                taken = not (self._first_name and await self._submit(api, self._first_name, request))
+                if taken and not await self._submit(api, own_name, request):
+                    self.done()
+                    raise WagidError(f"the signing request {own_name} is somebody else's")
+                if certificate := await self._wait(api, own_name if taken else self._first_name, on_waiting):
+                    return certificate, key_pem
+                await asyncio.sleep(backoff.next())  # It was deleted, as happens to old pending ones.
+        finally:
+            self.waiting_for = ""
+
+    def done(self) -> None:
+        """The next request is to have a new key."""
+        self._key_file.unlink(missing_ok=True)
+
+    def _prepare(self) -> tuple[bytes, bytes]:
+        with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+            key_pem = self._key_file.read_bytes()
+            return key_pem, certificates.signing_request(key_pem, self._node_name, self._hosts)
+        key_pem = certificates.new_key()
+        self._key_file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.write_atomic(self._key_file, key_pem)
+        return key_pem, certificates.signing_request(key_pem, self._node_name, self._hosts)
+
+    async def _submit(self, api: Api, name: str, request: bytes) -> bool:
+        """False if the name belongs to another request."""
+        signer = "kubelet-serving" if self._hosts else "kube-apiserver-client-kubelet"
+        spec = {
+            "request": base64.b64encode(request).decode(),
+            "signerName": f"kubernetes.io/{signer}",
+            "usages": ["digital signature", "server auth" if self._hosts else "client auth"],
+        }
+        try:
+            await api.create(REQUESTS, {"metadata": {"name": name}, "spec": spec})
+        except Conflict:
+            present = await api.get(f"{REQUESTS}/{name}")
+            return certificates.same_request(request, base64.b64decode(present["spec"]["request"]))
+        return True
+
+    async def _wait(self, api: Api, name: str, on_waiting: Callable[[str], object]) -> bytes | None:
+        def notice() -> None:
+            self.waiting_for = name
+            on_waiting(name)
+
+        versions: asyncio.Queue[Json | None] = asyncio.Queue()
+        following = watch.follow(
+            api,
+            REQUESTS,
+            on_list=lambda items: versions.put_nowait(items[0] if items else None),
+            on_change=versions.put_nowait,
+            on_delete=lambda _: versions.put_nowait(None),
+            fieldSelector=f"metadata.name={name}",
+        )
+        task = asyncio.create_task(following)
+        timer = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, notice)
+        try:
+            while request := await versions.get():
+                status = request.get("status") or {}
+                for condition in status.get("conditions") or []:
+                    if condition["type"] in ("Denied", "Failed"):
+                        why = condition.get("message") or condition.get("reason") or "no reason was given"
+                        raise Denied(
+                            f"the signing request {name} is {condition['type']}: {why}. "
+                            f"To ask again, run `kubectl delete csr {name}`"
+                        )
+                if status.get("certificate"):
+                    return base64.b64decode(status["certificate"])
+            return None
+        finally:
+            timer.cancel()
+            task.cancel()
+            await asyncio.wait([task])
+
+
+class Attempts:
+    """Paces a job that is repeated until it works, and says each new reason for failure once."""
+
+    def __init__(self, what: str) -> None:
+        self.problem = ""
+        self._what = what
+        self._backoff = Backoff(0.5, 30)
+
+    async def failed(self, error: WagidError | OSError) -> None:
+        problem = f"cannot {self._what}: {error}"
+        if problem != self.problem:
+            log.log(logging.INFO if isinstance(error, Unreachable) else logging.WARNING, "%s", problem)
+        self.problem = problem
+        await asyncio.sleep(self._backoff.next())
+
+    def succeeded(self) -> None:
+        self.problem = ""
+        self._backoff.reset()
+
+
+async def nap(until: float) -> None:
+    """Sleep towards an epoch time, for a minute at most."""
+    await asyncio.sleep(min(max(until - time.time(), 0), _NAP_SECONDS))
+
+
+def earliest_renewal(cert_pem: bytes) -> float:
+    """For a certificate that has just been issued. A short-lived one is backdated past its time to renew."""
+    return time.time() + max((certificates.summary(cert_pem).ends - time.time()) / 2, 1)

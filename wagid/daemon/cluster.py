@@ -1,0 +1,229 @@
+"""Wires the node to its cluster, if it has one."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from wagid.cluster import certificates, kubeconfig, location, rotation
+from wagid.cluster import drain as draining
+from wagid.cluster.client import Api, ApiError
+from wagid.cluster.credentials import Credentials
+from wagid.cluster.description import Facts
+from wagid.cluster.events import EventSink
+from wagid.cluster.kubeconfig import Kubeconfig
+from wagid.cluster.lease import Heartbeat
+from wagid.cluster.node import Node
+from wagid.cluster.objects import Objects
+from wagid.cluster.serving import Serving
+from wagid.config import Config
+from wagid.contracts.runtime import NodeShape
+from wagid.daemon.context import Context
+from wagid.errors import WagidError
+from wagid.host import inotify, machine
+from wagid.model import Pod
+
+log = logging.getLogger(__name__)
+
+_SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# While the disk stays full, collecting more often than this frees nothing more.
+_COLLECT_SECONDS = 60
+_FAREWELL_SECONDS = 2
+
+
+@dataclass
+class Cluster:
+    """Nothing is registered, renewed or requested until `start`."""
+
+    api: Api
+    objects: Objects
+    events: EventSink
+    node: Node
+    serving: Serving
+    reporters: list[Callable[[], Iterable[str]]] = field(default_factory=list)
+
+    def expiries(self) -> dict[str, float]:
+        """When the certificates in use expire, in epoch seconds."""
+        found = {"serving": self.serving.certificate.ends}
+        if cert_pem := self.api.credentials.user.cert_pem:
+            found["client"] = certificates.summary(cert_pem).ends
+        return found
+
+    def problems(self) -> list[str]:
+        return [problem for reporter in self.reporters for problem in reporter() if problem]
+
+
+async def connect(context: Context, *, node: bool = True) -> Cluster | None:
+    """The cluster, or None on a standalone node. When that changes, the daemon is restarted.
+
+    Unless a name is configured, `context.config` takes the one in the node's certificate. With `node=False`
+    the process is no Node: it never bootstraps, and in a pod it falls back to its service account.
+    """
+    pki_dir, path = location.pki_dir(context.config), location.find(context.config)
+    credentials = await asyncio.to_thread(Credentials.from_file, path, pki_dir) if path else None
+    context.keep_running("kubeconfig", functools.partial(_follow_kubeconfig, context, credentials))
+    if credentials is None and not node and context.config.kubeconfig is None:
+        credentials = _in_cluster()
+    if credentials is None:
+        _await_cluster(context, bootstrap=node)
+        return None
+    if node and (name := _certified_name(credentials)) and "node_name" not in context.config.model_fields_set:
+        context.config = context.config.model_copy(update={"node_name": name})
+    config = _with_join_options(context.config, credentials.config)
+    api = await context.stack.enter_async_context(Api(credentials, config.api_concurrency))
+    objects, events = Objects(api), EventSink(api, config.node_name, config.event_rate)
+    context.stack.push_async_callback(objects.close)
+    context.stack.push_async_callback(events.close)
+    readings = await asyncio.to_thread(machine.measure, config.data_dir)
+    facts = Facts(config, context.node_ips, readings, machine.identity())
+    serving = Serving(config, context.node_ips, api.ca_pem, pki_dir)
+    return Cluster(api, objects, events, Node(api, events, facts), serving)
+
+
+def start(
+    context: Context,
+    cluster: Cluster | None,
+    shape: Callable[[], Awaitable[NodeShape]],
+    on_disk_pressure: Callable[[], Awaitable[None]],
+) -> None:
+    """Register, beat, measure and renew. A standalone node only measures, to free its disk in time."""
+    disk_full = asyncio.Event()
+    context.keep_running("measuring", functools.partial(_measure, context, cluster, disk_full))
+    context.keep_running("freeing the disk", functools.partial(_collect, disk_full, on_disk_pressure))
+    if cluster is None:
+        return
+    config, node, shaped = context.config, cluster.node, asyncio.Event()
+    heartbeat = Heartbeat(cluster.api, node, config.heartbeat_interval)
+    client = rotation.Rotation(cluster.api, location.pki_dir(config), node.name, config.bootstrap_file)
+    cluster.reporters += [node.problems, lambda: [heartbeat.problem], client.problems]
+
+    async def keep_shaped() -> None:
+        while True:
+            node.facts.shape = await shape()
+            shaped.set()
+            node.refresh()
+            await asyncio.sleep(config.heartbeat_interval)
+
+    async def keep_registered() -> None:
+        await shaped.wait()  # Taints can only be given when the Node is created.
+        await node.keep()
+
+    async def keep_certified() -> None:
+        await node.registered()  # Approvers compare the request with the Node's addresses.
+        await cluster.serving.keep(cluster.api)
+
+    def reload(new: Config) -> None:
+        node.facts.config = _with_join_options(new, cluster.api.credentials.config)
+        node.refresh()
+
+    context.on_reload.append(reload)
+    context.keep_running("shaping the Node", keep_shaped)
+    context.keep_running("updating the Node", keep_registered)
+    context.keep_running("watching the Node", node.follow)
+    context.keep_running("the heartbeat", heartbeat.keep)
+    context.keep_running("watching certificate files", cluster.serving.follow_files)
+    if config.rotate_certificates:
+        context.keep_running("renewing the client certificate", client.keep)
+    if config.server_tls_bootstrap:
+        context.keep_running("renewing the serving certificate", keep_certified)
+
+
+async def drain(context: Context, cluster: Cluster, pods: Callable[[], Iterable[Pod]]) -> None:
+    """Return once the evicted pods have left `pods()`, or after `drainTimeout`. Manage pods meanwhile."""
+
+    async def present() -> Iterable[Pod]:
+        return pods()
+
+    config, node = context.config, cluster.node
+    node.draining = True
+    api = cluster.api.lane(config.api_concurrency)
+    if await draining.drain(api, node.name, present, config.drain_on_stop, config.drain_timeout):
+        # Takes the pods that stay out of their Services now, rather than when the heartbeat is missed.
+        node.facts.stopping = True
+        with contextlib.suppress(ApiError, TimeoutError):
+            await asyncio.wait_for(node.sync(), _FAREWELL_SECONDS)
+
+
+def _certified_name(credentials: Credentials) -> str | None:
+    return certificates.summary(credentials.user.cert_pem).node_name if credentials.user.cert_pem else None
+
+
+def _with_join_options(config: Config, joined: Kubeconfig) -> Config:
+    labels = {**joined.node_labels, **config.node_labels}
+    return config.model_copy(
+        update={"provider_id": config.provider_id or joined.provider_id, "node_labels": labels}
+    )
+
+
+def _in_cluster() -> Credentials | None:
+    host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    if not (host and (_SERVICE_ACCOUNT / "token").exists()):
+        return None
+    return Credentials(kubeconfig.of_service_account(_SERVICE_ACCOUNT, host, port))
+
+
+def _await_cluster(context: Context, *, bootstrap: bool) -> None:
+    config = context.config
+    if not (paths := location.candidates(config)):
+        return
+    if bootstrap and config.bootstrap_file:
+        arguments = (config.bootstrap_file, paths[-1], location.pki_dir(config), config.node_name)
+        context.keep_running("joining", functools.partial(rotation.bootstrap, *arguments))
+    elif config.kubeconfig or len(paths) > 1:
+        log.warning("%s does not exist; the node is standalone until it does", paths[-1])
+
+
+async def _follow_kubeconfig(context: Context, credentials: Credentials | None) -> None:
+    if not (directories := {path.parent for path in location.candidates(context.config)}):
+        return
+    in_use = credentials and (credentials.config.path, credentials.server, _certified_name(credentials))
+    complaint = ""
+    async for _ in inotify.changes(*directories, resync=60):
+        if credentials and not location.find(context.config):
+            await asyncio.sleep(0.5)  # Some editors remove a file before they write it again.
+        try:
+            path = location.find(context.config)
+            found = await asyncio.to_thread(Credentials.from_file, path) if path else None
+            now = found and (found.config.path, found.server, _certified_name(found))
+        except WagidError as error:
+            if str(error) != complaint:
+                log.warning("the changed kubeconfig is not used: %s", error)
+            complaint = str(error)
+            continue
+        if now != in_use:
+            log.info("restarting %s", f"as a node of {found.server.url}" if found else "as a standalone node")
+            context.restart()
+            return
+        if credentials and found and found.config != credentials.config:
+            credentials.doubt()
+
+
+async def _measure(context: Context, cluster: Cluster | None, disk_full: asyncio.Event) -> None:
+    seen: dict[str, float] = {}  # When each kind of pressure was last measured.
+    while True:
+        config = context.config
+        readings = await asyncio.to_thread(machine.measure, config.data_dir)
+        pressure, now = machine.pressure(readings, config.pressure_thresholds), time.monotonic()
+        for kind in pressure - seen.keys():
+            log.warning("the host is under %s", kind)
+        seen = {kind: at for kind, at in seen.items() if now - at < config.pressure_hold}
+        seen |= dict.fromkeys(pressure, now)
+        if "DiskPressure" in pressure:
+            disk_full.set()
+        if cluster:
+            cluster.node.facts.readings, cluster.node.facts.pressure = readings, frozenset(seen)
+            cluster.node.refresh()
+        await asyncio.sleep(config.heartbeat_interval)
+
+
+async def _collect(disk_full: asyncio.Event, free_space: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await disk_full.wait()
+        await free_space()
+        await asyncio.sleep(_COLLECT_SECONDS)
+        disk_full.clear()
