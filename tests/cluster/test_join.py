@@ -124,6 +124,24 @@ async def test_the_bootstrap_file_flow_of_krustlet(cluster, words, scratch, monk
     cluster.delete(one.path)
 
 
+@pytest.mark.parametrize("remedy", ["join", "bootstrap file"])
+async def test_a_running_node_recovers_from_an_expired_certificate(cluster, words, wagid, scratch, remedy):
+    name = unique("node")
+    user = User(*cluster.authority.issue(f"system:node:{name}", ["system:nodes"], ends=-10))
+    server = Server(cluster.server, cluster.authority.cert_pem)
+    kubeconfig.write(scratch / "data/pki/kubeconfig", Kubeconfig(server, user))
+    bootstrap = None if remedy == "join" else cluster.write_kubeconfig(scratch / "b", {"token": words[2]})
+    async with Member(cluster, scratch, name, kubeconfig=None, bootstrap_file=bootstrap) as one:
+        if remedy == "join":
+            await eventually(lambda: "Run `wagid join`" in str(one.cluster.problems()))
+            assert (await asyncio.to_thread(wagid, "join", *words))[0] == 0
+        await one.until()
+        await eventually(lambda: not one.cluster.problems(), one.cluster.problems)
+        assert not one.restarts
+    assert kubeconfig.read(scratch / "data/pki/kubeconfig").user != user
+    cluster.delete(one.path)
+
+
 async def test_the_operators_certificate_is_followed(cluster, scratch):
     def write(host):
         for name, pem in zip(("a.crt", "a.key"), cluster.authority.issue("a", hosts=[host]), strict=True):

@@ -120,11 +120,11 @@ class Credentials:
     async def _refresh(self) -> None:
         user, wait = await asyncio.to_thread(self._reread), float(REREAD_SECONDS)
         try:
-            if user.plugin and not (user.token or user.cert_pem):
+            if (plugin := user.plugin) and not (user.token or user.cert_pem):
                 if time.time() < self._plugin_expiry:
                     user = self.user
                 else:
-                    user, self._plugin_expiry = await _run_plugin(user.plugin, self.server)
+                    user, self._plugin_expiry = await _run_plugin(plugin, self.server)
                 wait = max(min(wait, self._plugin_expiry - time.time()), _PAUSE_SECONDS)
             if (user.cert_pem, user.key_pem) != (self.user.cert_pem, self.user.key_pem):
                 self._context = self._new_context(user)

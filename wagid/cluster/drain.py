@@ -21,7 +21,8 @@ def evictable(pod: Pod, policy: str) -> bool:
     """Whether `drainOnStop: <policy>` removes the pod. Finished pods stay, with their results."""
     if pod.static or CONFIG_MIRROR in pod.annotations or pod.owner_kind == "DaemonSet":
         return False
-    if (pod.raw.get("status") or {}).get("phase") in ("Succeeded", "Failed"):
+    finished = (pod.raw.get("status") or {}).get("phase") in ("Succeeded", "Failed")
+    if finished and not pod.metadata.get("deletionTimestamp"):  # An evicted pod finishes before it goes.
         return False
     return policy == "all" or (policy == "owned" and pod.owner_kind is not None)
 
@@ -48,7 +49,7 @@ async def drain(
     try:
         async with asyncio.timeout_at(deadline):
             # Looked at afresh each time, for pods that were bound just before the cordon.
-            while left := [pod for pod in await pods() if evictable(pod, policy)]:
+            while left := [pod for pod in await pods() if pod.uid in evictions or evictable(pod, policy)]:
                 for pod in left:
                     if pod.uid not in evictions:
                         evictions[pod.uid] = asyncio.create_task(_evict(api, pod, patience, deadline))

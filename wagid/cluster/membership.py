@@ -47,7 +47,8 @@ async def join(
                 raise WagidError(f"this host is a node of {present.server.url}; run `wagid leave` first")
             kept = present.user if present and await _accepted(server, present.user, name) else None
             _prepare(config.data_dir)
-            applicant = signing.Applicant(pki_dir, name)
+            # Apart from a running daemon's request, which may be the one that nobody approves.
+            applicant = signing.Applicant(pki_dir, name, purpose="client-join")
             user = kept or await _apply(applicant, server, token, progress)
         old = present.config if present else Kubeconfig(server)
         provider_id, labels = config.provider_id or old.provider_id, config.node_labels or old.node_labels

@@ -113,8 +113,9 @@ class Serving:
                 )
             except WagidError as error:
                 raise WagidError(f"{config.cert_file} and {config.private_key_file}: {error}") from None
-        if pair := self._stored():
+        if os.path.exists(self._store):
             try:
+                pair = files.read_text(self._store).encode()
                 held = certificates.summary(pair)
                 if held.hosts >= set(self._hosts) and time.time() < held.ends:
                     return "cluster", held, tls.server_context(pair, pair, client_ca)
@@ -122,9 +123,6 @@ class Serving:
                 log.warning("%s is not used: %s", self._store, error)
         pair = self._self_signed
         return "self-signed", certificates.summary(pair), tls.server_context(pair, pair, client_ca)
-
-    def _stored(self) -> bytes:
-        return files.read_text(self._store).encode() if os.path.exists(self._store) else b""
 
     def _operator_gave_files(self) -> bool:
         """Whether `--cert-file` holds anything but a copy of what the cluster issued."""

@@ -35,9 +35,16 @@ class Applicant:
     Its key waits in `pki_dir` until `done`, so a restart takes up the same request rather than add one.
     """
 
-    def __init__(self, pki_dir: Path, node_name: str, hosts: Sequence[str] = (), first_name: str = ""):
+    def __init__(
+        self,
+        pki_dir: Path,
+        node_name: str,
+        hosts: Sequence[str] = (),
+        first_name: str = "",
+        purpose: str = "",
+    ):
         self.waiting_for = ""  # The name of the request, while somebody has to approve it.
-        self._kind = "serving" if hosts else "client"
+        self._kind = purpose or ("serving" if hosts else "client")
         self._key_file = pki_dir / f"{self._kind}-pending.key"
         self._node_name = node_name
         self._hosts = hosts

@@ -145,8 +145,9 @@ async def drain(context: Context, cluster: Cluster, pods: Callable[[], Iterable[
     if await draining.drain(api, node.name, present, config.drain_on_stop, config.drain_timeout):
         # Takes the pods that stay out of their Services now, rather than when the heartbeat is missed.
         node.facts.stopping = True
-        with contextlib.suppress(ApiError, TimeoutError):
-            await asyncio.wait_for(node.sync(), _FAREWELL_SECONDS)
+        if node.current:
+            with contextlib.suppress(ApiError, TimeoutError):
+                await asyncio.wait_for(node.sync(), _FAREWELL_SECONDS)
 
 
 def _certified_name(credentials: Credentials) -> str | None:
