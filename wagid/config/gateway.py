@@ -1,7 +1,89 @@
 """Settings of the request path."""
 
-from wagid.config.fields import Settings
+import ipaddress
+import os
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from wagid.config.fields import Names, Seconds, Settings, Size
+
+
+def _networks(texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(str(ipaddress.ip_network(text, strict=False)) for text in texts)
+
+
+def _servers(texts: tuple[str, ...]) -> tuple[str, ...]:
+    for text in texts:
+        dns_server(text)
+    return texts
+
+
+def dns_server(text: str) -> tuple[str, int]:
+    """The address and port in `IP`, `IP:PORT` or `[IPv6]:PORT`. Raises ValueError."""
+    host, port = text, "53"
+    if text.count(":") == 1 or "]:" in text:
+        host, _, port = text.rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"{text!r} has no valid port")
+    return str(ipaddress.ip_address(host.strip("[]"))), int(port)
+
+
+def _most_of_memory() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * 3 // 4
 
 
 class GatewaySettings(Settings):
-    pass
+    workers: int = Field(
+        default_factory=lambda: min(len(os.sched_getaffinity(0)), 64),
+        ge=1,
+        le=64,
+        description="Processes that serve HTTP (default: one per core, at most 64)",
+    )
+    timeout: Seconds = Field(
+        30, gt=0, le=86400, description="How long a request may wait and run before it gets 504"
+    )
+    max_memory: Size = Field(
+        256 << 20, ge=65536, description="Memory of one instance of a module whose container has no limit"
+    )
+    memory_budget: Size = Field(
+        default_factory=_most_of_memory,
+        ge=65536,
+        description="Memory of all running instances together (default: three quarters of the host's)",
+    )
+    max_request_body: Size = Field(64 << 20, description="Largest request body; larger ones get 413")
+    max_response_body: Size = Field(
+        64 << 20, ge=1024, description="Most a module may write for one request (502), or fetch in one"
+    )
+    max_headers: Size = Field(
+        64 << 10, ge=1024, description="Largest request line and headers together; larger ones get 431"
+    )
+    header_timeout: Seconds = Field(
+        10, gt=0, description="How long a client may take over a TLS handshake, or a request's headers"
+    )
+    idle_timeout: Seconds = Field(
+        75, gt=0, description="How long a client may stay silent, or stall an upload or a download"
+    )
+    min_transfer_rate: Size = Field(
+        1 << 10, ge=1, description="Bytes a second below which an upload or a download counts as stalled"
+    )
+    max_queue: int = Field(
+        1024, ge=1, description="Requests that may wait for one container in each worker; more get 503"
+    )
+    max_connections: int = Field(
+        16384, ge=1, description="Connections of each worker; further ones wait to be accepted"
+    )
+    max_buffered: Size = Field(
+        512 << 20, ge=1024, description="Request and response bytes that each worker holds; beyond it, 503"
+    )
+    stderr_rate: Size = Field(
+        1 << 20, ge=1, description="Bytes a second that one container's handlers may log from each worker"
+    )
+    access_log: bool = Field(False, description="Log a line for each request")
+    outbound_networks: Annotated[Names, AfterValidator(_networks)] = Field(
+        (), description="Loopback, link-local or node addresses (CIDRs) that cluster pods may reach after all"
+    )
+    cluster_dns: Annotated[Names, AfterValidator(_servers)] = Field(
+        (), description="DNS servers that resolve the outbound requests of pods (default: the host's)"
+    )
+    cluster_domain: str = Field("cluster.local", description="The DNS domain of the cluster's Services")

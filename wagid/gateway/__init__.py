@@ -1,0 +1,1 @@
+"""The request path: HTTP, routes, CGI and outbound HTTP, in unprivileged worker processes."""

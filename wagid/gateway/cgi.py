@@ -1,0 +1,133 @@
+"""What a module is told about a request: its environment and arguments. No I/O.
+
+Both are built as blocks of NUL-terminated strings, the form in which WASI hands them over.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
+
+from wagid.gateway.requests import Head, split_authority
+
+# The server always sets these, whatever is configured.
+VARIABLES = frozenset(
+    """AUTH_TYPE CONTENT_LENGTH CONTENT_TYPE GATEWAY_INTERFACE PATH_INFO PATH_TRANSLATED QUERY_STRING
+    REMOTE_ADDR REMOTE_HOST REMOTE_USER REQUEST_METHOD REQUEST_URI SCRIPT_NAME SERVER_NAME SERVER_PORT
+    SERVER_PROTOCOL SERVER_SOFTWARE X_FULL_URL X_MATCHED_ROUTE X_RAW_PATH_INFO""".split()  # noqa: SIM905
+)
+# `Proxy` would become HTTP_PROXY, which many libraries obey.
+_WITHHELD = frozenset({b"HTTP_CONNECTION", b"HTTP_PROXY", b"HTTP_PROXY_AUTHORIZATION"})
+_AS_VARIABLE = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz-", b"ABCDEFGHIJKLMNOPQRSTUVWXYZ_")
+_PLACEHOLDER = re.compile(rb"\$\{(SCRIPT_NAME|ARGS)\}")
+_PER_REQUEST = (
+    b"REQUEST_METHOD=%b\0CONTENT_LENGTH=%d\0QUERY_STRING=%b\0PATH_INFO=%b\0PATH_TRANSLATED=%b\0"
+    b"X_RAW_PATH_INFO=%b\0REQUEST_URI=%b\0X_FULL_URL=%b%b\0%b"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoints:
+    """What a connection contributes to the variables."""
+
+    scheme: bytes
+    peer: bytes
+    port: bytes  # The one that took the connection.
+    default_authority: bytes  # For a request that names no host.
+
+
+def encode(text: str) -> bytes:
+    """Text as a guest sees it. A NUL would end it early, so it does."""
+    return text.partition("\0")[0].encode(errors="replace")
+
+
+def block(strings: Sequence[str]) -> bytes:
+    return b"".join(encode(text) + b"\0" for text in strings)
+
+
+def configured(env: Mapping[str, str], reserved: Collection[str] = ()) -> bytes:
+    return block([f"{name}={value}" for name, value in env.items() if name not in reserved])
+
+
+def utf8(data: bytes) -> bytes:
+    """Many guests abort on an environment that is not UTF-8, so other bytes are read as Latin-1."""
+    try:
+        data.decode()
+    except UnicodeDecodeError:
+        return data.decode("latin-1").encode()
+    return data
+
+
+def header_variables(
+    fields: Sequence[tuple[bytes, bytes]], configured: Collection[bytes], pass_authorization: bool
+) -> dict[bytes, bytes]:
+    """The HTTP_* variables. Configured ones win over the client's, and `X-A` wins over `X_A`."""
+    values: dict[bytes, bytes] = {}
+    for name, value in fields:
+        if name in values:
+            value = values[name] + (b"; " if name == b"cookie" else b", ") + value
+        values[name] = value
+    variables: dict[bytes, bytes] = {}
+    for name, value in values.items():
+        variable = b"HTTP_" + name.translate(_AS_VARIABLE)
+        if variable in _WITHHELD or variable in configured or (95 in name and variable in variables):
+            continue
+        if pass_authorization or name != b"authorization":
+            variables[variable] = value if value.isascii() else utf8(value)
+    return variables
+
+
+def standing(
+    head: Head, ends: Endpoints, route: bytes, configured: Collection[bytes], pass_authorization: bool
+) -> tuple[bytes, bytes]:
+    """The URL's origin and the variables that stay the same while a client repeats its headers."""
+    variables = header_variables(head.fields, configured, pass_authorization)
+    authority = utf8(head.authority) or ends.default_authority
+    content_type = next((value for name, value in head.fields if name == b"content-type"), b"")
+    auth_type = variables.get(b"HTTP_AUTHORIZATION", b"").partition(b" ")
+    variables |= {
+        b"AUTH_TYPE": auth_type[0] if auth_type[1] else b"",
+        b"CONTENT_TYPE": utf8(content_type),
+        b"GATEWAY_INTERFACE": b"CGI/1.1",
+        b"REMOTE_ADDR": ends.peer,
+        b"REMOTE_HOST": ends.peer,
+        b"REMOTE_USER": b"",
+        b"SCRIPT_NAME": route.removesuffix(b"/..."),
+        b"SERVER_NAME": split_authority(authority)[0] or split_authority(ends.default_authority)[0],
+        b"SERVER_PORT": ends.port,
+        b"SERVER_PROTOCOL": head.version,
+        b"SERVER_SOFTWARE": b"WAGI/1",
+        b"X_MATCHED_ROUTE": route,
+    }
+    return ends.scheme + b"://" + authority, b"\0".join(map(b"=".join, variables.items())) + b"\0"
+
+
+def environment(
+    standing: tuple[bytes, bytes], method: bytes, path: bytes, query: bytes | None, rest: bytes, length: int
+) -> bytes:
+    """All variables of a request. `rest` is the path after the route's fixed part."""
+    decoded = _decode(rest) if 37 in rest else rest
+    uri = path if query is None else path + b"?" + query
+    origin, others = standing
+    return _PER_REQUEST % (method, length, query or b"", decoded, decoded, rest, uri, origin, uri, others)
+
+
+def _decode(path: bytes) -> bytes:
+    # A decoded NUL would let the client start a variable of its own.
+    return unquote_to_bytes(path).decode(errors="replace").replace("\0", "\ufffd").encode()
+
+
+def arguments(path: bytes, query: bytes | None, template: bytes | None, args: Sequence[bytes]) -> bytes:
+    """argv: the path or `args`, then the pieces of the query, unless a template says otherwise."""
+    pieces = [] if query is None else query.split(b"&")
+
+    def fill(text: bytes) -> bytes:
+        return _PLACEHOLDER.sub(lambda found: b" ".join(pieces) if found[1] == b"ARGS" else path, text)
+
+    if template is not None:
+        words = fill(template).split()
+    elif any(_PLACEHOLDER.search(word) for word in args):
+        words = [part for word in args for part in (pieces if word == b"${ARGS}" else [fill(word)])]
+    else:
+        words = [*(args or [path]), *pieces]
+    return b"".join(word + b"\0" for word in words)

@@ -1,0 +1,64 @@
+"""A command worker: the process that runs one WASI command, with pipes for its stdio."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+from wagid.gateway import cgi, child, hosted
+from wagid.gateway.limits import Buffers, Limits
+from wagid.model import Json
+from wagid.wasm.runner import Container, Outcome, Runner
+
+if TYPE_CHECKING:
+    from wagid.gateway.outbound import Client
+
+_REASONS: dict[int, str] = {
+    Outcome.OK: "Completed",
+    Outcome.OUT_OF_MEMORY: "OOMKilled",
+    Outcome.TIMEOUT: "DeadlineExceeded",
+    Outcome.ERROR: "StartError",
+}
+
+
+class Command:
+    def __init__(self, process: child.Child) -> None:
+        self._process = process
+        process.operations["run"] = self._start
+
+    def _start(self, message: Json, fds: list[int]) -> Awaitable[Json]:
+        spec, limits = message["guest"], Limits(**message["limits"])
+        client = _client(spec["outbound"], limits, self._tell)
+        child.drop_privileges(limits.user)
+        runner = Runner(memory_budget=limits.memory_budget, threads=1)
+        container = hosted.container(
+            runner, spec, fds[3:], limits, timeout=spec["timeout"], stdio=tuple(fds[:3]), outbound=client
+        )
+        self._process.operations = {"usage": lambda message, fds: _usage(container)}
+        self._process.channel.send({"op": "started"})
+        return self._run(runner, container, message)
+
+    async def _run(self, runner: Runner, container: Container, message: Json) -> Json:
+        result = await runner.run(container, cgi.encode(message["entrypoint"]), cgi.block(message["argv"]))
+        reason = _REASONS.get(result.outcome, "Error")
+        detail = "" if result.outcome == Outcome.EXIT else result.detail
+        return {"code": result.exit_code, "reason": reason, "message": detail, **_usage(container)}
+
+    def _tell(self, text: str) -> None:
+        if not self._process.channel.backlog:
+            self._process.channel.send({"op": "note"}, f"wagid: {text}\n".encode(errors="replace"))
+
+
+def _usage(container: Container) -> Json:
+    cpu, memory, _, _ = container.usage()
+    return {"cpu": cpu, "memory": memory}
+
+
+def _client(outbound: Json, limits: Limits, tell: Callable[[str], None]) -> "Client | None":
+    if not outbound["allowed_hosts"]:
+        return None
+    from wagid.gateway.outbound import Clients  # Most commands can do without, and start sooner.
+
+    return Clients(limits, Buffers(limits.max_buffered)).client(outbound, tell)
+
+
+if __name__ == "__main__":
+    child.run(Command)

@@ -1,0 +1,90 @@
+"""A guest as a worker holds it: its container in the runner, its counters and its log."""
+
+import asyncio
+import os
+from collections.abc import Callable, Collection
+from typing import Any
+
+from wagid.errors import WagidError
+from wagid.gateway import cgi
+from wagid.gateway.limits import Limits
+from wagid.gateway.reports import Reports, Throttle
+from wagid.model import LATENCY_BOUNDS, Json
+from wagid.wasm.compiled import Compiled
+from wagid.wasm.runner import Container, Runner
+
+
+def container(
+    runner: Runner, spec: Json, fds: list[int], limits: Limits, reserved: Collection[str] = (), **options: Any
+) -> Container:
+    """Set up the guest that `handover` described and opened. Raises WagidError."""
+    first_device = 1 + len(spec["mounts"])
+    dirs = [(fd, *mount) for fd, mount in zip(fds[1:first_device], spec["mounts"], strict=True)]
+    for fd, guest_path, _ in dirs:
+        if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK):
+            raise WagidError(
+                f"modules run as user {os.geteuid()}, who may not read the directory for {guest_path}"
+            )
+    return runner.container(
+        runner.load(Compiled.from_json(spec["module"]), fds[0]),
+        env=cgi.configured(spec["env"], reserved),
+        dirs=dirs,
+        devices=[(fd, *device) for fd, device in zip(fds[first_device:], spec["devices"], strict=True)],
+        instance_memory=spec["memory_limit"] or limits.max_memory,
+        memory_limit=spec["memory_limit"] or None,
+        cpu_limit=spec["cpu_limit"] or None,
+        max_responses=spec["outbound"]["max_concurrency"],
+        **options,
+    )
+
+
+class Hosted:
+    """A guest that answers requests. It is in use while a site or a request holds it."""
+
+    def __init__(
+        self, spec: Json, limits: Limits, reports: Reports, make: Callable[["Hosted"], Container]
+    ) -> None:
+        self.id: str = spec["id"]
+        self.configured = frozenset(cgi.encode(name) for name in spec["env"] if name.startswith("HTTP_"))
+        self.holds = 0
+        self.errors = 0
+        self.latency = 0.0
+        self.latency_counts = [0] * len(LATENCY_BOUNDS)
+        self._reported: list[Any] | None = None
+        self._released: asyncio.Event | None = None
+
+        def sink(route: str, data: bytes) -> None:
+            reports.add("stderr", spec["id"], route, data)
+
+        self.stderr = Throttle(limits.stderr_rate, sink)
+        self._notes = Throttle(limits.stderr_rate, sink)  # Apart, so that a noisy guest cannot hide them.
+        self.container = make(self)
+
+    def note(self, text: str, route: str = "") -> None:
+        """Say in the guest's log what the server did."""
+        self._notes.write(route, f"wagid: {text}\n".encode(errors="replace"))
+
+    def release(self) -> None:
+        self.holds -= 1
+        if not self.holds and self._released is not None:
+            self._released.set()
+
+    async def retire(self, grace: float) -> None:
+        """Wait until nothing holds the guest, at most `grace` seconds, then kill what still runs."""
+        if self.holds:
+            self._released = self._released or asyncio.Event()
+            try:
+                await asyncio.wait_for(self._released.wait(), grace)
+            except TimeoutError:
+                self.note("the grace period is over; ending the requests that still run")
+        self.container.close()
+
+    def usage(self) -> list[Any] | None:
+        """The fields of `Usage` in order, or None if they are as last reported."""
+        cpu, memory, queued, _ = self.container.usage()
+        counts = list(self.latency_counts)
+        now = [cpu, memory, queued, sum(counts), self.errors, self.latency, counts]
+        if now == self._reported or (self._reported is None and not (cpu or memory or queued or any(counts))):
+            return None
+        self._reported = now
+        return now

@@ -1,0 +1,116 @@
+"""Makes the outbound HTTP requests of guests, checking each hop against their list and the node's policy."""
+
+import base64
+import ssl
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes, urljoin
+
+from wagid.gateway import policy, resolver, tls
+from wagid.gateway.fetch import fetch
+from wagid.gateway.limits import Buffers, Limits
+from wagid.model import Json
+from wagid.wasm.outbound import Code, OutboundError, Request, Response
+
+MAX_REDIRECTS = 10
+_SAME_ORIGIN_ONLY = frozenset({"authorization", "cookie", "host", "proxy-authorization"})
+
+
+@dataclass(frozen=True, slots=True)
+class Network:
+    """What the clients of one process share."""
+
+    max_body: int = 64 << 20
+    buffers: Buffers = field(default_factory=lambda: Buffers(512 << 20))
+    tls: Callable[[], ssl.SSLContext] = field(default_factory=tls.client_context)
+
+
+class Client:
+    """One guest's way out. `tell` gets a line for each refusal or failure, naming only the origin."""
+
+    def __init__(
+        self,
+        allowed_hosts: Sequence[str],
+        tell: Callable[[str], None],
+        network: Network | None = None,
+        node: policy.NodePolicy | None = None,
+        lookup: resolver.Lookup = resolver.system_lookup,
+    ) -> None:
+        self._allowed = policy.AllowList(allowed_hosts)
+        self._tell = tell
+        self._network = network or Network()
+        self._node = node
+        self._lookup = lookup
+
+    def check(self, url: str) -> None:
+        self._allowed_url(url)
+
+    async def send(self, request: Request) -> Response:
+        method, body, url = request.method, request.body, self._allowed_url(request.url)
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        for _ in range(MAX_REDIRECTS + 1):
+            if url.credentials and "authorization" not in headers:
+                pair = unquote_to_bytes(url.credentials + ("" if ":" in url.credentials else ":"))
+                headers["authorization"] = "Basic " + base64.b64encode(pair).decode()
+            response = await self._fetch(method, url, headers, body)
+            location = next((value for name, value in response.headers if name == b"location"), None)
+            if response.status not in (301, 302, 303, 307, 308) or location is None:
+                return response
+            previous, url = url, self._allowed_url(location.decode(errors="replace"), url.origin + url.target)
+            if response.status < 307 and method != "HEAD":
+                method, body = "GET", b""
+                headers = {name: value for name, value in headers.items() if not name.startswith("content-")}
+            if url.origin != previous.origin:
+                headers = {name: value for name, value in headers.items() if name not in _SAME_ORIGIN_ONLY}
+        raise self._error(Code.REQUEST_ERROR, f"to {url.origin} failed: more than {MAX_REDIRECTS} redirects")
+
+    def _allowed_url(self, text: str, base: str = "") -> policy.Url:
+        try:
+            url = policy.parse_url(urljoin(base, text))
+        except ValueError:
+            raise self._error(Code.INVALID_URL, "refused: not an http or https URL with a host") from None
+        if not self._allowed.allows(url):
+            raise self._error(Code.DESTINATION_NOT_ALLOWED, f"to {url.origin} refused: not an allowed host")
+        return url
+
+    async def _fetch(self, method: str, url: policy.Url, headers: dict[str, str], body: bytes) -> Response:
+        try:
+            return await fetch(
+                method,
+                url,
+                headers,
+                body,
+                addresses=await resolver.resolve(url.host, self._lookup, self._node),
+                tls=self._network.tls() if url.scheme == "https" else None,
+                max_body=self._network.max_body,
+                buffers=self._network.buffers,
+            )
+        except resolver.Forbidden as error:
+            raise self._error(Code.DESTINATION_NOT_ALLOWED, f"to {url.origin} refused: {error}") from None
+        except OSError as error:
+            cause = error.strerror or str(error) or type(error).__name__
+            raise self._error(Code.REQUEST_ERROR, f"to {url.origin} failed: {cause}") from None
+
+    def _error(self, code: Code, text: str) -> OutboundError:
+        self._tell(f"outbound request {text}")
+        return OutboundError(code, f"outbound request {text}")
+
+
+class Clients:
+    """Makes a worker's clients. Create it before dropping privileges."""
+
+    def __init__(self, limits: Limits, buffers: Buffers) -> None:
+        self._network = Network(limits.max_response_body, buffers)
+        self._node = policy.NodePolicy(limits.node_ips, limits.outbound_networks)
+        self._dns = None
+        if limits.dns_servers:  # dnspython is slow to import.
+            from wagid.gateway.cluster_dns import ClusterDns
+
+            self._dns = ClusterDns(limits.dns_servers, limits.cluster_domain)
+
+    def client(self, outbound: Json, tell: Callable[[str], None]) -> Client:
+        """For a guest with these fields of `Outbound`."""
+        search = outbound["dns_search"]
+        lookup = self._dns.lookup(search) if self._dns and search else resolver.system_lookup
+        node = self._node if outbound["restricted"] else None
+        return Client(outbound["allowed_hosts"], tell, self._network, node, lookup)

@@ -1,0 +1,325 @@
+"""The gateway as the control process sees it: sites and guests, kept in step across the workers."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import logging
+import socket
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from wagid.config.gateway import GatewaySettings, dns_server
+from wagid.errors import WagidError
+from wagid.gateway import handover, routes
+from wagid.gateway.channel import close_all
+from wagid.gateway.commands import Command, Write
+from wagid.gateway.crew import Crew, Member
+from wagid.gateway.limits import Limits
+from wagid.gateway.specs import Exit, Guest, Handler, Tls
+from wagid.gateway.tls import server_context
+from wagid.host import users
+from wagid.model import LATENCY_BOUNDS, Json, Usage
+from wagid.wasm import ledger
+
+log = logging.getLogger(__name__)
+access_log = logging.getLogger("wagid.access")
+
+_USAGE_PATIENCE = 2.0  # After this, a worker's last figures will do.
+_ATTEMPTS = 3
+
+
+@dataclass(slots=True)
+class _Known:
+    """A guest that sites name. Its descriptors stay open, so that a new worker gets the very same things."""
+
+    guest: Guest
+    fds: list[int]
+    row: int
+    wanted: int = 0  # By calls of `serve`, under way or successful.
+    sinks: dict[str, Callable[[bytes], None]] = field(default_factory=dict)
+    retiring: asyncio.Task[None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class _Site:
+    message: Json
+    sockets: tuple[socket.socket, ...]
+    guests: tuple[str, ...]
+
+
+class Gateway:
+    """Serves sites and runs commands. Calls for one site must not overlap; all others may."""
+
+    def __init__(
+        self,
+        settings: GatewaySettings,
+        node_ips: Sequence[str] = (),
+        *,
+        identity: Callable[[], users.Identity | None] = users.worker,
+    ) -> None:
+        self._timeout = settings.timeout
+        given = {name: getattr(settings, name) for name in GatewaySettings.model_fields}
+        servers = [dns_server(text) for text in given.pop("cluster_dns")]
+        user = (who.uid, who.gid) if (who := identity()) else None
+        limits = Limits(**given, dns_servers=servers, node_ips=list(node_ips), user=user)
+        self._limits = dataclasses.asdict(limits)
+        self._crew = Crew(self._limits, self._on_report, self._on_join, self._on_leave)
+        self._guests: dict[str, _Known] = {}
+        self._sites: dict[str, _Site] = {}
+        self._commands: set[Command] = set()
+        self._past: dict[str, Usage] = {}  # What each guest used in workers and commands that have ended.
+        self._free_rows: list[int] = []
+        self._new_rows = iter(range(1, ledger.ROWS))
+
+    async def start(self) -> None:
+        await self._crew.start()
+
+    async def close(self, grace: float | None = None) -> None:
+        """Stop accepting, answer what was accepted, and end the workers and commands.
+
+        By default `grace` is long enough for any request that has started to run.
+        """
+        if grace is None:
+            grace = 2 + max([self._timeout, *(known.guest.timeout or 0 for known in self._guests.values())])
+        self._crew.stopping = True
+        try:
+            await self._crew.tell({"op": "close", "grace": grace}, grace)
+        finally:
+            for command in self._commands:
+                command.kill()
+            self._sites.clear()
+            while self._guests:
+                close_all(self._guests.popitem()[1].fds)
+            await self._crew.stop()
+
+    def worker_pids(self) -> list[int]:
+        return [member.pid for member in self._crew.members]
+
+    def problems(self) -> list[str]:
+        return [] if self._crew.members or self._crew.stopping else ["no gateway worker is running"]
+
+    async def discover(self, handler: Handler) -> list[Handler]:
+        """The handler and the sub-routes that its module declares, in match order. Raises WagidError."""
+        guest = handler.guest
+        routes.check(handler.route)
+        fds = await handover.descriptors(guest)
+        try:
+            declared = await self._declared(handler, fds[0]) if "_routes" in guest.module.exports else []
+        finally:
+            close_all(fds)
+        found = [dataclasses.replace(handler, route=route, entrypoint=export) for route, export in declared]
+        # A library of handlers need not have a `_start` of its own.
+        if not found or handler.entrypoint != "_start" or "_start" in guest.module.exports:
+            found.append(handler)
+        for each in found:
+            _check(each)
+        return found
+
+    async def _declared(self, handler: Handler, module: int) -> list[tuple[str, str]]:
+        bare = dataclasses.replace(handler.guest, env={}, mounts=(), devices=())
+        message = {"op": "routes", "guest": handover.describe(bare)}
+        for _ in range(_ATTEMPTS):
+            member = (await self._crew.present())[0]
+            for result in await self._crew.answers(
+                [(member, member.call(message, [module]))], bare.timeout or self._timeout
+            ):
+                if result["stderr"]:
+                    (handler.on_stderr or bare.on_stderr)(result["stderr"].encode("latin-1"))
+                if result["failure"]:
+                    raise WagidError(f"_routes failed: {result['failure']}")
+                return routes.declared(handler.route, result["stdout"].encode("latin-1"))
+        raise WagidError("the gateway worker ended each time it ran _routes")
+
+    async def serve(
+        self,
+        site: str,
+        sockets: Sequence[socket.socket],
+        handlers: Sequence[Handler],
+        *,
+        tls: Tls | None = None,
+        hostname: str | None = None,
+        healthz: bool = True,
+    ) -> None:
+        """Create or replace a site. If this raises WagidError, the site is as it was.
+
+        The sockets must be listening, and stay open until the site is replaced or removed. A site
+        without handlers answers 503.
+        """
+        message = handover.describe_site(site, handlers, tls, hostname, healthz)
+        for handler in handlers:
+            _check(handler)
+        if message["tls"]:
+            await asyncio.to_thread(server_context, message["tls"].encode("latin-1"))
+        guests = await self._load({handler.guest.id: handler.guest for handler in handlers}.values())
+        for handler in handlers:
+            if handler.on_stderr is not None:
+                guests[handler.guest.id].sinks[handler.route] = handler.on_stderr
+        record = self._sites[site] = _Site(message, tuple(sockets), tuple(guests))
+        await self._crew.answers([(member, self._send_site(member, record)) for member in self._crew.members])
+
+    async def remove(self, site: str) -> None:
+        """Stop accepting. Once this returns, no worker has the site's sockets; requests under way go on."""
+        if self._sites.pop(site, None):
+            await self._crew.tell({"op": "remove", "site": site})
+
+    async def retire(self, guest_id: str, grace: float) -> None:
+        """Free a guest once no site names it and its requests have ended, or after `grace` seconds."""
+        if known := self._guests.get(guest_id):
+            await asyncio.shield(self._begin_retiring(known, grace))
+        else:
+            self._past.pop(guest_id, None)
+
+    async def run_command(
+        self,
+        guest: Guest,
+        argv: Sequence[str],
+        *,
+        entrypoint: str = "_start",
+        stdin: AsyncIterator[bytes] | None = None,
+        write: Write,
+        on_start: Callable[[], None] | None = None,
+    ) -> Exit:
+        """Run the guest once, in a process of its own. Cancelling kills it. `retire` frees its usage."""
+        command = Command(guest, on_start)
+        self._commands.add(command)
+        past = self._past.setdefault(guest.id, Usage())
+        try:
+            message = {"argv": list(argv), "entrypoint": entrypoint, "limits": self._limits}
+            return await command.run(message, stdin, write)
+        finally:
+            self._commands.discard(command)
+            past.cpu_seconds += command.usage.cpu_seconds
+
+    async def usage(self) -> dict[str, Usage]:
+        """What each guest has used, in all workers and commands together."""
+        asking = [self._measure(member) for member in self._crew.members]
+        asking += [command.measure() for command in self._commands]
+        if asking:
+            await asyncio.wait([asyncio.ensure_future(each) for each in asking], timeout=_USAGE_PATIENCE)
+        totals: dict[str, Usage] = {}
+        for name, part in itertools.chain(
+            self._past.items(),
+            ((command.guest.id, command.usage) for command in self._commands),
+            *(member.usage.items() for member in self._crew.everyone),
+        ):
+            _add(totals.setdefault(name, Usage(latency_counts=(0,) * len(LATENCY_BOUNDS))), part)
+        return totals
+
+    async def _measure(self, member: Member) -> None:
+        with contextlib.suppress(WagidError):
+            for name, figures in (await member.call({"op": "usage"})).items():
+                if name in self._guests:
+                    member.usage[name] = Usage(*figures)
+
+    async def _load(self, guests: Iterable[Guest]) -> dict[str, _Known]:
+        """Have the workers load these guests. If one fails, those that nothing else wants are dropped."""
+        loading: dict[str, _Known] = {}
+        try:
+            for guest in guests:
+                loading[guest.id] = await self._know(guest)
+                loading[guest.id].wanted += 1
+            for _ in range(_ATTEMPTS):
+                members = await self._crew.present()
+                calls = [
+                    (member, self._send_guest(member, known))
+                    for member in members
+                    for known in loading.values()
+                ]
+                await self._crew.answers(calls)
+                if any(member.alive for member in members):
+                    return loading
+            raise WagidError("the gateway workers ended each time they loaded the module")
+        except BaseException:
+            for known in loading.values():
+                known.wanted -= 1
+                if not known.wanted:
+                    self._begin_retiring(known, 0)
+            raise
+
+    async def _know(self, guest: Guest) -> _Known:
+        while (known := self._guests.get(guest.id)) is None or known.retiring:
+            if known and known.retiring:
+                await asyncio.shield(known.retiring)
+                continue
+            fds = await handover.descriptors(guest)
+            if guest.id in self._guests:
+                close_all(fds)
+            elif row := self._free_rows.pop() if self._free_rows else next(self._new_rows, 0):
+                self._guests[guest.id] = _Known(guest, fds, row)
+                self._past.setdefault(guest.id, Usage())
+            else:
+                close_all(fds)
+                raise WagidError(f"the gateway serves at most {ledger.ROWS - 1} containers")
+        return known
+
+    def _begin_retiring(self, known: _Known, grace: float) -> asyncio.Task[None]:
+        message = {"op": "retire", "guest": known.guest.id, "grace": grace}
+        calls = [(member, member.call(message)) for member in self._crew.members]  # Again: a shorter grace.
+
+        async def finish() -> None:
+            await self._crew.answers(calls, grace)
+            if self._guests.pop(known.guest.id, None):
+                for member in self._crew.everyone:
+                    member.loads.pop(known.guest.id, None)
+                    member.usage.pop(known.guest.id, None)
+                self._past.pop(known.guest.id, None)
+                close_all(known.fds)
+                self._free_rows.insert(0, known.row)
+
+        known.retiring = known.retiring or asyncio.create_task(finish())
+        return known.retiring
+
+    def _send_guest(self, member: Member, known: _Known) -> asyncio.Future[Json]:
+        if known.guest.id not in member.loads:
+            message = {"op": "load", "guest": handover.describe(known.guest), "row": known.row}
+            member.loads[known.guest.id] = member.call(message, known.fds)
+        return member.loads[known.guest.id]
+
+    def _send_site(self, member: Member, site: _Site) -> asyncio.Future[Json]:
+        for name in site.guests:
+            if (known := self._guests.get(name)) and not known.retiring:
+                self._send_guest(member, known)
+        return member.call(site.message, [sock.fileno() for sock in site.sockets if sock.fileno() >= 0])
+
+    def _on_join(self, member: Member) -> None:
+        for site in self._sites.values():
+            self._send_site(member, site)
+
+    def _on_leave(self, member: Member) -> None:
+        for name, usage in member.usage.items():
+            if name in self._past:
+                _add(self._past[name], dataclasses.replace(usage, memory_bytes=0, queued=0))
+        member.usage.clear()
+
+    def _on_report(self, message: Json, payload: bytes) -> None:
+        if message["op"] != "stderr":
+            write = access_log.info if message["op"] == "access" else log.warning
+            for line in payload.decode(errors="replace").splitlines():
+                write("%s", line)
+        elif known := self._guests.get(message["guest"]):
+            try:
+                known.sinks.get(message["route"], known.guest.on_stderr)(payload)
+            except Exception:
+                log.exception("cannot log the stderr of %s", known.guest.id)
+
+
+def _check(handler: Handler) -> None:
+    routes.check(handler.route)
+    exports = handler.guest.module.exports
+    if handler.entrypoint not in exports:
+        offered = ", ".join(sorted(exports)[:10]) or "none"
+        raise WagidError(
+            f"route {handler.route}: the module has no entrypoint {handler.entrypoint!r} (it has: {offered})"
+        )
+
+
+def _add(total: Usage, part: Usage) -> None:
+    total.cpu_seconds += part.cpu_seconds
+    total.memory_bytes += part.memory_bytes
+    total.queued += part.queued
+    total.requests += part.requests
+    total.errors += part.errors
+    total.latency_seconds += part.latency_seconds
+    pairs = itertools.zip_longest(total.latency_counts, part.latency_counts, fillvalue=0)
+    total.latency_counts = tuple(mine + theirs for mine, theirs in pairs)

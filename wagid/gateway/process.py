@@ -1,0 +1,116 @@
+"""The control process's handle on one worker process."""
+
+import asyncio
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from wagid.errors import WagidError
+from wagid.gateway.channel import Channel
+from wagid.model import Json
+
+# All that a worker inherits: where to find libraries and certificate authorities.
+_INHERITED = ("LD_LIBRARY_PATH", "PYTHONHOME", "PYTHONDONTWRITEBYTECODE", "SSL_CERT_FILE", "SSL_CERT_DIR")
+
+
+class Gone(WagidError):
+    """The worker ended before it answered."""
+
+
+class Process:
+    """A worker that runs `module`. It handles calls in the order they were made."""
+
+    def __init__(self, module: str, on_report: Callable[[Json, bytes], None]) -> None:
+        ours, theirs = socket.socketpair()
+        try:
+            # Popen uses vfork, so this costs the same however large the control process has grown.
+            self._popen = subprocess.Popen(
+                [sys.executable, "-P", "-S", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=_environment(),
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            ours.close()
+            raise WagidError(f"cannot start a worker process: {error}") from None
+        finally:
+            theirs.close()
+        self.pid = self._popen.pid
+        self._on_report = on_report
+        self._numbers = itertools.count(1)
+        self._calls: dict[int, asyncio.Future[Json]] = {}
+        self._channel = Channel(ours, self._on_message, self._on_close, takes_fds=False)
+        self._ended: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    @property
+    def alive(self) -> bool:
+        return not self._channel.closed
+
+    def call(self, message: Json, fds: Sequence[int] = ()) -> asyncio.Future[Json]:
+        """Send now; the future, which need not be awaited, has the answer or a WagidError."""
+        answer: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        answer.add_done_callback(lambda future: future.cancelled() or future.exception())
+        if not self.alive:
+            answer.set_exception(Gone("the worker process has ended"))
+            return answer
+        number = next(self._numbers)
+        try:
+            self._channel.send({**message, "call": number}, fds=fds)
+        except OSError as error:
+            answer.set_exception(WagidError(f"cannot pass descriptors to a worker: {error.strerror}"))
+        else:
+            self._calls[number] = answer
+        return answer
+
+    def kill(self) -> None:
+        self._channel.close()
+
+    async def ended(self) -> int:
+        """Wait for the process's end. The result is its exit code, or minus the signal that killed it."""
+        return await asyncio.shield(self._ended)
+
+    def _on_message(self, message: Json, payload: bytes, fds: list[int]) -> None:
+        if "answers" not in message:
+            self._on_report(message, payload)
+        elif not (answer := self._calls.pop(message["answers"])).done():
+            if "error" in message:
+                answer.set_exception(WagidError(str(message["error"])))
+            else:
+                answer.set_result(message["result"] or {})
+
+    def _on_close(self) -> None:
+        self._popen.kill()
+        for answer in self._calls.values():
+            if not answer.done():
+                answer.set_exception(Gone("the worker process ended"))
+        self._calls.clear()
+        self._reap(0.001)
+
+    def _reap(self, delay: float) -> None:
+        code = self._popen.poll()
+        if code is None:  # It has been killed, so this is brief.
+            asyncio.get_running_loop().call_later(delay, self._reap, min(delay * 2, 1))
+        else:
+            self._ended.set_result(code)
+
+
+def ending(code: int) -> str:
+    """How a process ended, in words."""
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+
+
+def _environment() -> dict[str, str]:
+    # Workers skip `site` to start sooner, so they are told the path that it gave this process.
+    path = [str(Path(__file__).parents[2]), *(entry for entry in sys.path if os.path.isabs(entry))]
+    if path[0] in path[1:]:
+        del path[0]
+    inherited = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    return {**inherited, "PYTHONPATH": os.pathsep.join(path), "PYTHONUTF8": "1"}

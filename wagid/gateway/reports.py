@@ -1,0 +1,72 @@
+"""Carries a worker's log lines to the control process, in batches and at a bounded rate."""
+
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+from wagid.gateway.channel import Channel
+
+_BATCH_SECONDS = 0.01
+_MAX_BACKLOG = 16 << 20  # Past this, the control process is not keeping up.
+_WARNINGS_RATE = 2048  # Bytes a second: some twenty lines.
+_ACCESS_RATE = 4 << 20
+
+
+class Reports:
+    """A worker's outgoing log data. A destination is a kind, a guest and a route."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._pending: dict[tuple[str, str, str], list[bytes]] = {}
+        self._warnings = Throttle(_WARNINGS_RATE, lambda route, data: self.add("warning", "", "", data))
+        self._access = Throttle(_ACCESS_RATE, lambda route, data: self.add("access", "", "", data))
+
+    def warn(self, text: str) -> None:
+        self._warnings.write("", text.encode(errors="replace") + b"\n")
+
+    def access(self, line: bytes) -> None:
+        self._access.write("", line)
+
+    def add(self, kind: str, guest: str, route: str, data: bytes) -> None:
+        if not self._pending:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        self._pending.setdefault((kind, guest, route), []).append(data)
+
+    def flush(self) -> None:
+        pending, self._pending = self._pending, {}
+        for (kind, guest, route), pieces in pending.items():
+            if self._channel.backlog < _MAX_BACKLOG:
+                self._channel.send({"op": kind, "guest": guest, "route": route}, b"".join(pieces))
+
+
+class Throttle:
+    """Passes on `rate` bytes a second, and says how many it dropped."""
+
+    __slots__ = ("_dropped", "_rate", "_room", "_sink", "_until")
+
+    def __init__(self, rate: int, sink: Callable[[str, bytes], None]) -> None:
+        self._rate = self._room = rate
+        self._sink = sink
+        self._until = 0.0
+        self._dropped = 0
+
+    def write(self, route: str, data: bytes) -> None:
+        now = monotonic()
+        if now >= self._until:
+            self._until, self._room = now + 1, self._rate
+        if len(data) > self._room:
+            kept = data[: data.rfind(b"\n", 0, self._room) + 1 or self._room * (self._room == self._rate)]
+            if not self._dropped:
+                asyncio.get_running_loop().call_later(self._until - now, self._confess, route)
+            self._dropped += len(data) - len(kept)
+            data, self._room = kept, 0
+        else:
+            self._room -= len(data)
+        if data:
+            self._sink(route, data if data.endswith(b"\n") else data + b"\n")
+
+    def _confess(self, route: str) -> None:
+        dropped, self._dropped = self._dropped, 0
+        self._sink(
+            route, b"wagid: dropped %d bytes of log output: over %d a second\n" % (dropped, self._rate)
+        )

@@ -1,0 +1,90 @@
+"""A site as a worker holds it: a route table, and the connections that use it."""
+
+import asyncio
+import re
+import ssl
+from collections.abc import Mapping
+from typing import Protocol
+from urllib.parse import quote
+
+from wagid.gateway import cgi, routes, tls
+from wagid.gateway.hosted import Hosted
+from wagid.gateway.responses import Reply
+from wagid.model import Json
+
+
+class Route:
+    """One handler. `guest` is None if the guest has been retired."""
+
+    __slots__ = ("args", "entry", "guest", "name", "pass_authorization", "plain", "reply", "template", "text")
+
+    def __init__(self, spec: Json, guest: Hosted | None) -> None:
+        self.name: str = spec["route"]
+        self.text = cgi.encode(self.name)
+        self.guest = guest
+        self.entry = cgi.encode(spec["entrypoint"])
+        self.template = None if spec["argv_template"] is None else cgi.encode(spec["argv_template"])
+        self.args = [cgi.encode(word) for word in spec["args"]]
+        self.plain = self.template is None and not self.args
+        self.pass_authorization: bool = spec["pass_authorization"]
+        self.reply: Reply | None = None  # The last one: most handlers print the same headers every time.
+
+
+class Client(Protocol):
+    def expire(self, now: float, hurry: bool) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+class Site:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # Each entry: a path, what the paths below it start with if those match too, and the route.
+        self.table: list[tuple[bytes, bytes | None, Route]] = []
+        self.health: bytes | None = None
+        self.hostname = b""
+        self.tls: ssl.SSLContext | None = None
+        self.closing = False
+        self.clients: set[Client] = set()
+        self._empty = asyncio.Event()
+
+    def update(self, spec: Json, guests: Mapping[str, Hosted]) -> None:
+        """Replace everything at once. Open connections use the new routes from their next request."""
+        self.tls = tls.server_context(spec["tls"].encode("latin-1")) if spec["tls"] else None
+        self.health = routes.HEALTH.encode() if spec["healthz"] else None
+        self.hostname = cgi.encode(spec["hostname"] or "")
+        table = []
+        for handler in spec["handlers"]:
+            route = Route(handler, guests.get(handler["guest"]))
+            prefix, wild = routes.split(route.name)
+            table += [(path, path + b"/" if wild else None, route) for path in _spellings(prefix)]
+        self._set_table(table)
+
+    def forget(self, client: Client) -> None:
+        self.clients.discard(client)
+        if self.closing and not self.clients:
+            self._empty.set()
+
+    async def drain(self) -> None:
+        """Wait until the connections have ended, then let go of the guests."""
+        self.closing = True
+        if self.clients:
+            await self._empty.wait()
+        self._set_table([])
+
+    def _set_table(self, table: list[tuple[bytes, bytes | None, Route]]) -> None:
+        previous, self.table = self.table, table
+        for _, _, route in table:
+            if route.guest:
+                route.guest.holds += 1
+        for _, _, route in previous:
+            if route.guest:
+                route.guest.release()
+
+
+def _spellings(path: str) -> set[bytes]:
+    """Paths are matched undecoded, and clients percent-encode other scripts in either case."""
+    if path.isascii():
+        return {path.encode()}
+    upper = quote(cgi.encode(path), safe=bytes(range(128)))
+    return {upper.encode(), re.sub("%..", lambda found: found[0].lower(), upper).encode()}

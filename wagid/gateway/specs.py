@@ -1,0 +1,72 @@
+"""What the control process asks the gateway to run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from wagid.model import DeviceNode, Mount
+from wagid.wasm.compiled import Compiled
+
+
+def _discard(data: bytes) -> None:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Outbound:
+    """Where a guest may send HTTP requests. Check `allowed_hosts` with `policy.check_allowed_hosts`."""
+
+    allowed_hosts: Sequence[str] = ()
+    max_concurrency: int | None = None  # Responses that one instance may hold open.
+    restricted: bool = False  # The node's policy applies too, as it does to cluster pods.
+    dns_search: tuple[str, ...] = ()  # If given, names are asked of the cluster's DNS with these suffixes.
+
+
+@dataclass(frozen=True, slots=True)
+class Guest:
+    """A module with everything it is given. CPU, memory and queues are accounted by `id`.
+
+    An id always stands for the same guest: to change anything, use a new id and retire the old one.
+    """
+
+    id: str
+    module: Compiled
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    mounts: Sequence[Mount] = ()
+    devices: Sequence[DeviceNode] = ()
+    memory_limit: int | None = None  # Bytes, for all its instances together.
+    cpu_limit: float | None = None  # Cores.
+    timeout: float | None = None  # None: the `timeout` setting for a request, and no limit for a command.
+    outbound: Outbound = Outbound()
+    # Gets the stderr of its handlers, and a line for each request that fails. Must not block.
+    on_stderr: Callable[[bytes], None] = _discard
+
+
+@dataclass(frozen=True, slots=True)
+class Handler:
+    """An export of a guest that answers the requests for a route."""
+
+    route: str
+    guest: Guest
+    entrypoint: str = "_start"
+    argv_template: str | None = None
+    args: tuple[str, ...] = ()  # If given, they stand before the query words, in place of the path.
+    pass_authorization: bool = False
+    # Where this route's stderr goes, if not to the guest's `on_stderr`.
+    on_stderr: Callable[[bytes], None] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tls:
+    """A PEM certificate chain and its key."""
+
+    certificate: bytes
+    key: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """How a command ended. `reason` is Completed, Error, OOMKilled, DeadlineExceeded or StartError."""
+
+    code: int
+    reason: str
+    message: str = ""

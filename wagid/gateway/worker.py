@@ -1,0 +1,134 @@
+"""A gateway worker: the process that serves HTTP for every site."""
+
+import asyncio
+import gc
+import os
+import socket
+from collections.abc import Awaitable
+
+from wagid.gateway import cgi, child, hosted
+from wagid.gateway.hosted import Hosted
+from wagid.gateway.limits import Buffers, Limits
+from wagid.gateway.listeners import Listener, Loads
+from wagid.gateway.outbound import Clients
+from wagid.gateway.reports import Reports
+from wagid.gateway.server import Server
+from wagid.gateway.site import Site
+from wagid.model import Json
+from wagid.wasm.runner import Container, Runner
+
+_MAX_ROUTES_OUTPUT = 1 << 20
+
+
+class Worker:
+    """Its public methods are the operations that the control process may ask for."""
+
+    def __init__(self, process: child.Child, message: Json, fds: list[int]) -> None:
+        self._limits = limits = Limits(**message["limits"])
+        buffers = Buffers(limits.max_buffered)
+        self._clients = Clients(limits, buffers)
+        child.drop_privileges(limits.user)
+        ledger, loads = fds
+        self._runner = Runner(
+            memory_budget=limits.memory_budget, ledger=(os.dup(ledger), message["index"], limits.workers)
+        )
+        self._loads = Loads(loads, message["index"])
+        self._reports = Reports(process.channel)
+        self._server = Server(limits, self._runner, self._reports, buffers)
+        self._guests: dict[str, Hosted] = {}
+        self._sites: dict[str, Site] = {}
+        self._listeners: dict[str, dict[int, Listener]] = {}  # By site and the socket's inode.
+        self._draining: set[asyncio.Task[None]] = set()
+        operations = (self.load, self.serve, self.remove, self.retire, self.routes, self.usage, self.close)
+        process.operations = {operation.__name__: operation for operation in operations}
+        gc.freeze()
+
+    def load(self, message: Json, fds: list[int]) -> None:
+        spec, limits = message["guest"], self._limits
+
+        def make(guest: Hosted) -> Container:
+            return hosted.container(
+                self._runner,
+                spec,
+                fds,
+                limits,
+                cgi.VARIABLES,
+                timeout=spec["timeout"] or limits.timeout,
+                max_queue=limits.max_queue,
+                max_stdout=limits.max_response_body,
+                outbound=self._clients.client(spec["outbound"], guest.note),
+                ledger_row=message["row"],
+            )
+
+        if spec["id"] not in self._guests:
+            self._guests[spec["id"]] = Hosted(spec, limits, self._reports, make)
+
+    def serve(self, message: Json, fds: list[int]) -> None:
+        name = message["site"]
+        site = self._sites.get(name) or Site(name)
+        site.update(message, self._guests)
+        self._sites[name] = site
+        listeners = self._listeners.setdefault(name, {})
+        wanted = {os.fstat(fd).st_ino: fd for fd in fds}
+        for inode in listeners.keys() - wanted.keys():
+            listeners.pop(inode).close()
+        for inode in wanted.keys() - listeners.keys():
+            sock = socket.socket(fileno=os.dup(wanted[inode]))
+            listeners[inode] = Listener(sock, site, self._server, self._loads)
+
+    def remove(self, message: Json, fds: list[int]) -> None:
+        for listener in self._listeners.pop(message["site"], {}).values():
+            listener.close()
+        if site := self._sites.pop(message["site"], None):
+            task = asyncio.create_task(site.drain())
+            self._draining.add(task)
+            task.add_done_callback(self._draining.discard)
+
+    async def retire(self, message: Json, fds: list[int]) -> None:
+        if guest := self._guests.get(message["guest"]):
+            await guest.retire(message["grace"])
+            if self._guests.get(guest.id) is guest:
+                del self._guests[guest.id]
+            self._reports.flush()
+
+    def routes(self, message: Json, fds: list[int]) -> Awaitable[Json]:
+        """Run the `_routes` export of a guest that is given nothing but its module."""
+        spec = message["guest"]
+        timeout = spec["timeout"] or self._limits.timeout
+        return self._run_routes(
+            hosted.container(
+                self._runner, spec, fds, self._limits, timeout=timeout, max_stdout=_MAX_ROUTES_OUTPUT
+            )
+        )
+
+    async def _run_routes(self, container: Container) -> Json:
+        try:
+            result = await self._runner.run(container, b"_routes", b"")
+        finally:
+            container.close()
+        return {
+            "stdout": result.stdout.decode("latin-1"),
+            "stderr": result.stderr.decode("latin-1"),
+            "failure": (result.detail or "it was cancelled") if result.outcome else "",
+        }
+
+    def usage(self, message: Json, fds: list[int]) -> Json:
+        return {name: usage for name, guest in self._guests.items() if (usage := guest.usage())}
+
+    async def close(self, message: Json, fds: list[int]) -> None:
+        for name in list(self._sites):
+            self.remove({"site": name}, [])
+        if self._draining:
+            await asyncio.wait(self._draining, timeout=message["grace"])
+        self._reports.flush()
+
+
+def _await_start(process: child.Child) -> None:
+    def start(message: Json, fds: list[int]) -> None:
+        Worker(process, message, fds)
+
+    process.operations["start"] = start
+
+
+if __name__ == "__main__":
+    child.run(_await_start)
