@@ -106,6 +106,14 @@ async def test_command_picks_one_of_several_modules(mock, store):
     assert await store.restore(reference, found.digest, ["/b.wasm#go"]) == found
 
 
+async def test_args_pick_a_module_only_in_place_of_cmd(mock, store):
+    for process, expected in (({"cmd": ["a.wasm"]}, OTHER), ({"entrypoint": ["a.wasm"]}, WASM)):
+        reference = mock.push_image("app", [{"a.wasm": WASM, "b.wasm": OTHER}], **process)
+        assert (
+            await store.ensure(reference, "Always", args=["b.wasm"])
+        ).image.module.read_bytes() == expected
+
+
 async def test_an_index_gives_its_wasm_entry(mock, store):
     entries = []
     for platform in ("unknown/unknown", "linux/amd64", "wasip2/wasm", "wasip1/wasm"):

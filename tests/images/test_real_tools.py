@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from tests.support.guests import EXAMPLES, c_guest
 from tests.support.registry import pull_secret, tar
+from tests.support.serve import Serve
 from tests.support.tools import tool
 from wagid.images.errors import PullError
 
@@ -87,6 +89,23 @@ async def test_crane(run, pull, private_registry, tmp_path):
         b"hi",
     )
     assert image.digest == run("crane", "digest", name).decode().strip()
+
+
+def test_what_oras_and_crane_push_runs(run, private_registry, tmp_path):
+    module, name = c_guest(EXAMPLES / "hello-c/hello.c").read_bytes(), f"{private_registry.host}/runs"
+    (tmp_path / "app.wasm").write_bytes(module)
+    (tmp_path / "layer.tar").write_bytes(tar({"app.wasm": module}))
+    run("oras", "push", f"{name}:oras", "app.wasm")
+    run("crane", "append", "-f", "layer.tar", "-t", f"{name}:crane")
+    entries = [f'[[module]]\nroute = "/{tag}"\nmodule = "oci://{name}:{tag}"\n' for tag in ("oras", "crane")]
+    (tmp_path / "modules.toml").write_text("".join(entries))
+    server = Serve(
+        tmp_path, "-c", "modules.toml", f"--registry-ca={private_registry.host}={private_registry.ca}"
+    )
+    try:
+        assert server.ready().get("/oras") == server.get("/crane") == "Hello, world!\n"
+    finally:
+        server.stop()
 
 
 async def test_push_is_read_by_others_and_by_wagid(run, pull, private_registry, tmp_path):

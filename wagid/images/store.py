@@ -61,6 +61,7 @@ class ImageStore:
         base_dir: Path | None = None,
         on_pull: Callable[[], None] | None = None,
         command: Sequence[str] = (),
+        args: Sequence[str] = (),
         assume_wasm: bool = False,
     ) -> Pulled:
         """Have the image on disk. Raises PullError, or NotWasm if trying again cannot help."""
@@ -77,17 +78,19 @@ class ImageStore:
             else:
                 secrets = tuple(credentials.from_secrets(pull_secrets, parsed))
                 record, pulled = await self._obtain(parsed, policy, secrets, assume_wasm, on_pull)
-        image = self._image(record, reference, command)
+        image = self._image(record, reference, command, args)
         return Pulled(image, pulled, record.size)
 
-    async def restore(self, reference: str, digest: str, command: Sequence[str] = ()) -> Image | None:
+    async def restore(
+        self, reference: str, digest: str, command: Sequence[str] = (), args: Sequence[str] = ()
+    ) -> Image | None:
         """The image that a pod had before the daemon restarted, if it is still whole. Uses no network."""
         await self._shelf.load()
         record = self._shelf.records.get(digest)
         if record is None or not await self._shelf.sound(record):
             return None
         with contextlib.suppress(NotWasm):
-            return self._image(record, reference, command)
+            return self._image(record, reference, command, args)
         return None
 
     async def collect(self, in_use: Collection[str], *, urgent: bool = False) -> set[str]:
@@ -133,14 +136,15 @@ class ImageStore:
             if not self._wanted[name]:
                 del self._wanted[name]
 
-    def _image(self, record: Record, reference: str, command: Sequence[str]) -> Image:
+    def _image(self, record: Record, reference: str, command: Sequence[str], args: Sequence[str]) -> Image:
         if record.digest in self._shelf.used:
             self._shelf.used[record.digest] = time.time()
         if record.refusal:
             raise NotWasm(f"image {reference} cannot run on this WebAssembly node: {record.refusal}")
         local = reference.startswith(("file:", "fs/"))
         image_id = record.digest if local else f"{references.parse(reference).name}@{record.digest}"
-        return record.image(self._shelf.path(record.digest), reference, image_id, command)
+        words = command or (() if record.entrypoint else args)  # `args` replace only the image's Cmd.
+        return record.image(self._shelf.path(record.digest), reference, image_id, words)
 
     async def _copy(self, path: Path) -> Record:
         if "\0" in str(path):
