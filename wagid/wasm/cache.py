@@ -1,0 +1,222 @@
+"""Native code on disk, by module digest, engine version and CPU. A child process does the compiling.
+
+An entry is `<engine key>/<digest>.code` and a `.json` beside it with its checksum. Workers execute the code,
+so only the owner can write here, and an entry is checked before it is first handed out.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import json
+import logging
+import math
+import os
+import re
+import shutil
+import sys
+import tempfile
+import time
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import IO
+
+from wagid import units
+from wagid.errors import WagidError
+from wagid.host import files
+from wagid.model import Json
+from wagid.wasm import library
+from wagid.wasm.compiled import Compiled
+from wagid.wasm.errors import BadModule
+
+log = logging.getLogger(__name__)
+
+# Raise it whenever the engine's settings or metering.py change what is compiled.
+FORMAT = 1
+# An unused entry is kept this long after it was last asked for: a pod may be about to start from it.
+GRACE_SECONDS = 600
+_DIGEST = re.compile(r"sha(256|384|512):[0-9a-f]{64,128}")
+# Without `site` and the environment, Python starts in a few milliseconds.
+_BOOTSTRAP = (
+    "import sys; sys.path.append(sys.argv[1]); from wagid.wasm.compiler import main; main(*sys.argv[2:])"
+)
+
+Signature = tuple[int, int, int]
+
+
+@functools.cache
+def engine_key() -> str:
+    """Names everything that decides whether native code can run here."""
+    features = re.search(r"^(?:flags|Features)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    cpu = hashlib.sha256((features[0] if features else "").encode()).hexdigest()[:12]
+    return f"wasmtime-{library.version()}-{os.uname().machine}-{cpu}-{FORMAT}"
+
+
+class CompileCache:
+    def __init__(
+        self,
+        directory: Path,
+        *,
+        timeout: float = 300.0,
+        memory: int = 4 * 2**30,
+        concurrency: int | None = None,
+    ) -> None:
+        self._entries = directory.absolute() / engine_key()
+        self._timeout = timeout
+        self._memory = memory
+        # At least two, so that one huge module does not hold up all the small ones.
+        self._slots = asyncio.Semaphore(concurrency or min(max(len(os.sched_getaffinity(0)), 2), 4))
+        self._pending: dict[str, asyncio.Task[Compiled]] = {}
+        self._checked: dict[str, tuple[Signature, Compiled]] = {}
+        self._asked: dict[str, float] = {}
+
+    async def compile(self, module: Path, digest: str) -> Compiled:
+        """The module's entry, built if it is missing or damaged. Raises BadModule, or WagidError to retry."""
+        if not _DIGEST.fullmatch(digest):
+            raise WagidError(f"{digest!r} is not a digest")
+        self._asked[digest] = time.monotonic()
+        signature, compiled = self._checked.get(digest, (None, None))
+        if compiled is None or signature != _signature(compiled.path):
+            if digest not in self._pending:
+                task = self._pending[digest] = asyncio.create_task(self._ensure(module, digest))
+                task.add_done_callback(functools.partial(self._settled, digest))
+            compiled = await asyncio.shield(self._pending[digest])
+        return replace(compiled, source=module.absolute())
+
+    async def collect(self, keep: Collection[str], *, urgent: bool = False) -> None:
+        """Deletes the entries of other modules, and of other engines. `urgent` spares no recent ones."""
+        horizon = time.monotonic() - (0 if urgent else GRACE_SECONDS)
+        self._asked = {digest: when for digest, when in self._asked.items() if when > horizon}
+        kept = {*keep, *self._asked, *self._pending}
+        self._checked = {digest: entry for digest, entry in self._checked.items() if digest in kept}
+        await asyncio.to_thread(self._sweep, {_stem(digest) for digest in kept})
+
+    def _settled(self, digest: str, task: asyncio.Task[Compiled]) -> None:
+        del self._pending[digest]
+        if not task.cancelled():
+            task.exception()  # Everyone who asked may have left.
+
+    def _sweep(self, stems: set[str]) -> None:
+        for other in self._entries.parent.glob("wasmtime-*"):
+            if other != self._entries:
+                shutil.rmtree(other, ignore_errors=True)
+        for path in self._entries.glob("*"):
+            with contextlib.suppress(FileNotFoundError):
+                if path.suffix == ".tmp":
+                    if time.time() - path.stat().st_mtime > 2 * self._timeout:
+                        path.unlink()
+                elif path.stem not in stems and path.stem.replace("-", ":") not in self._asked:
+                    path.unlink()
+
+    async def _ensure(self, module: Path, digest: str) -> Compiled:
+        path = self._entries / f"{_stem(digest)}.code"
+        entry = await asyncio.to_thread(_read_entry, path, digest)
+        if entry is None:
+            async with self._slots:
+                try:
+                    entry = await self._build(module, digest, path)
+                except OSError as error:
+                    raise WagidError(f"cannot compile {module}: {error}") from error
+        self._checked[digest] = entry
+        return entry[1]
+
+    async def _build(self, module: Path, digest: str, path: Path) -> tuple[Signature, Compiled]:
+        started = time.monotonic()
+        self._entries.mkdir(mode=0o700, parents=True, exist_ok=True)
+        descriptor, temporary = tempfile.mkstemp(dir=self._entries, suffix=".tmp")
+        try:
+            with os.fdopen(descriptor, "rb") as output, module.open("rb") as source:
+                report = await self._run_compiler(source, digest, descriptor)
+                if "rejected" in report:
+                    raise BadModule(report["rejected"])
+                if "failed" in report:
+                    raise WagidError(f"cannot compile {module}: {report['failed']}")
+                entry = await asyncio.to_thread(_write_entry, output, Path(temporary), path, digest, report)
+        finally:
+            Path(temporary).unlink(missing_ok=True)
+        log.debug("compiled %s in %.2fs", digest, time.monotonic() - started)
+        return entry
+
+    async def _run_compiler(self, source: IO[bytes], digest: str, output: int) -> Json:
+        arguments = [library.path(), digest, output, self._memory, math.ceil(self._timeout) + 1]
+        process = await asyncio.create_subprocess_exec(
+            *[sys.executable, "-I", "-S", "-c", _BOOTSTRAP, Path(__file__).parents[2], *map(str, arguments)],
+            stdin=source,
+            stdout=asyncio.subprocess.PIPE,
+            stderr=asyncio.subprocess.PIPE,
+            pass_fds=[output],
+            env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
+            start_new_session=True,
+        )
+        try:
+            stdout, stderr = await asyncio.wait_for(process.communicate(), self._timeout)
+        except TimeoutError:
+            raise WagidError(f"compiling took longer than {units.duration_text(self._timeout)}") from None
+        finally:
+            if process.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                await process.wait()
+        if process.returncode == 0:
+            return dict(json.loads(stdout))
+        if b"memory allocation" in stderr or b"MemoryError" in stderr:
+            raise BadModule(f"compiling needs more than {units.size_text(self._memory)} of memory")
+        last = stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise WagidError(f"the compiler ended with status {process.returncode}: {last}")
+
+
+async def repair(compiled: Compiled) -> None:
+    """Rebuilds an entry that was damaged or deleted after it was handed out."""
+    await CompileCache(compiled.path.parents[1]).compile(compiled.source, compiled.digest)
+
+
+def _stem(digest: str) -> str:
+    return digest.replace(":", "-")
+
+
+def _signature(path: Path) -> Signature:
+    try:
+        status = path.stat()
+    except OSError:
+        return (0, 0, 0)
+    return (status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def _checksum(code: IO[bytes], digest: str, facts: Json) -> str:
+    """Covers the facts too, since limits rest on them."""
+    checksum = hashlib.sha256(json.dumps([digest, facts], sort_keys=True).encode())
+    code.seek(0)
+    while block := code.read(2**20):
+        checksum.update(block)
+    return checksum.hexdigest()
+
+
+def _compiled(path: Path, digest: str, facts: Json) -> Compiled:
+    return Compiled.from_json({**facts, "digest": digest, "path": path, "source": ""})
+
+
+def _read_entry(path: Path, digest: str) -> tuple[Signature, Compiled] | None:
+    signature = _signature(path)
+    try:
+        record = json.loads(path.with_suffix(".json").read_bytes())
+        with path.open("rb") as code:
+            if _checksum(code, digest, record["facts"]) == record["checksum"]:
+                return signature, _compiled(path, digest, record["facts"])
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    log.warning("the compiled code in %s is damaged, and is being rebuilt", path)
+    return None
+
+
+def _write_entry(
+    code: IO[bytes], temporary: Path, path: Path, digest: str, facts: Json
+) -> tuple[Signature, Compiled]:
+    # Nothing is synced: after a power cut the checksum tells, and the entry is rebuilt.
+    record = {"checksum": _checksum(code, digest, facts), "facts": facts}
+    temporary.chmod(0o644)  # A worker reopens it through its descriptor. The directory keeps others out.
+    temporary.replace(path)
+    files.write_atomic(path.with_suffix(".json"), json.dumps(record).encode(), durable=False)
+    return _signature(path), _compiled(path, digest, facts)

@@ -1,0 +1,28 @@
+"""What is known about a module once it is in the compile cache."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from wagid.model import Json
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    digest: str
+    path: Path  # The native code.
+    exports: frozenset[str]  # The functions that can be entrypoints: those without parameters.
+    source: Path = Path()  # What it was compiled from.
+    initial_memory: int = 0
+    metered: bool = False  # Its memory is known at all times. If not, it is charged its whole limit.
+    grows: bool = False  # It has the hook that metering.py adds.
+    dense: bool = False  # It is likely to touch most of its memory on every run.
+
+    def to_json(self) -> Json:
+        paths = {"path": str(self.path), "source": str(self.source)}
+        return {**asdict(self), **paths, "exports": sorted(self.exports)}
+
+    @classmethod
+    def from_json(cls, value: Json) -> Self:
+        paths = {"path": Path(value["path"]), "source": Path(value["source"])}
+        return cls(**{**value, **paths, "exports": frozenset(value["exports"])})

@@ -1,0 +1,138 @@
+"""Makes a module tell the host before its memory grows.
+
+wasmtime's C API can cap an instance's memory, but does not say when it grows or is refused. Without that
+there is no bound on the sum of several instances, and running out of memory looks like any other failure.
+So each `memory.grow` becomes a call to an added function, which first calls the host through an added
+global. Additions go at the end of their index spaces, so nothing else in the module changes.
+"""
+
+import re
+from typing import NamedTuple
+
+from wagid.wasm import binary
+from wagid.wasm.binary import (
+    CODE,
+    DATA,
+    EXPORT,
+    FUNCTION,
+    GLOBAL,
+    IMPORT,
+    MEMORY,
+    START,
+    TYPE,
+    Reader,
+    number,
+    sized,
+)
+
+PAGE = 65536
+# Guests with this much data are whole language runtimes, such as Go's, which touch megabytes as they start.
+DENSE_DATA = 256 * 2**10
+_SECTION_ORDER = (1, 2, 3, 4, 5, 13, 6, 7, 8, 9, 12, 10, 11)
+_MAY_GROW = re.compile(rb"\x40[\x00\x80]")
+
+
+class Metered(NamedTuple):
+    module: bytes
+    initial_memory: int
+    metered: bool
+    grows: bool
+    dense: bool
+
+
+def meter(module: bytes) -> Metered:
+    """`module` must be valid. One that cannot be followed is returned as it is, marked as not metered."""
+    sections = list(binary.sections(module))
+    known = {kind: content for kind, content in sections if kind}
+    initial = _initial_memory(known)
+    try:
+        _check_types(known)
+        grows = _rewrite(known)
+    except binary.Unfamiliar:
+        return Metered(module, initial, metered=False, grows=False, dense=False)
+    data = len(known.get(DATA, b""))
+    dense = data >= DENSE_DATA and initial <= 32 * data
+    if grows:
+        ordered = [(kind, known[kind]) for kind in _SECTION_ORDER if kind in known]
+        # Function names still hold, and backtraces use them. Other custom sections refer to offsets.
+        ordered += [
+            (0, content) for kind, content in sections if not kind and Reader(content).sized() == b"name"
+        ]
+        module = binary.HEADER + b"".join(bytes([kind]) + sized(content) for kind, content in ordered)
+    return Metered(module, initial, metered=True, grows=grows, dense=dense)
+
+
+def _count(known: dict[int, bytes], kind: int) -> int:
+    return Reader(known[kind]).number() if kind in known else 0
+
+
+def _initial_memory(known: dict[int, bytes]) -> int:
+    if not _count(known, MEMORY):
+        return 0
+    reader = Reader(known[MEMORY])
+    reader.skip("nb")
+    return reader.number() * PAGE
+
+
+def _check_types(known: dict[int, bytes]) -> None:
+    """Structs and arrays live in a heap of their own, which nothing here can see."""
+    reader = Reader(known.get(TYPE, b"\0"))
+    for _ in range(reader.number()):
+        if reader.byte() != 0x60:
+            raise binary.Unfamiliar("a type that is not a function")
+        reader.skip("TT")
+
+
+def _imported_functions(known: dict[int, bytes]) -> int:
+    reader = Reader(known.get(IMPORT, b"\0"))
+    count = reader.number()
+    for _ in range(count):
+        reader.sized(), reader.sized()
+        if reader.byte() != 0:
+            raise binary.Unfamiliar("an import that is not a function")
+        reader.number()
+    return count
+
+
+def _append(known: dict[int, bytes], kind: int, *entries: bytes) -> None:
+    reader = Reader(known.get(kind, b"\0"))
+    known[kind] = number(reader.number() + len(entries)) + reader.data[reader.at :] + b"".join(entries)
+
+
+def _replace_grows(body: bytes, call: bytes) -> bytes:
+    if not _MAY_GROW.search(body):
+        return body
+    reader = Reader(body)
+    for _ in range(reader.number()):
+        reader.skip("nt")
+    pieces, copied = [], 0
+    while reader.more():
+        start = reader.at
+        if reader.instruction() == binary.MEMORY_GROW:
+            pieces += [body[copied:start], call]
+            copied = reader.at
+    return b"".join([*pieces, body[copied:]])
+
+
+def _rewrite(known: dict[int, bytes]) -> bool:
+    """Returns whether there was anything to do."""
+    helper = number(_imported_functions(known) + _count(known, FUNCTION))
+    reader = Reader(known.get(CODE, b"\0"))
+    bodies = [reader.sized() for _ in range(reader.number())]
+    changed = [_replace_grows(body, b"\x10" + helper) for body in bodies]
+    if changed == bodies:
+        return False
+    if b"wagid:" in known.get(EXPORT, b""):
+        raise binary.Unfamiliar("an export with one of the added names")
+    helper_type, hook_type = number(_count(known, TYPE)), number(_count(known, TYPE) + 1)
+    hook = number(_count(known, GLOBAL))
+    # No locals; memory.size, local.get 0, global.get, call_ref; local.get 0, memory.grow; end.
+    changed.append(b"\0\x3f\0\x20\0\x23" + hook + b"\x14" + hook_type + b"\x20\0\x40\0\x0b")
+    known[CODE] = number(len(changed)) + b"".join(map(sized, changed))
+    _append(known, TYPE, b"\x60\1\x7f\1\x7f", b"\x60\2\x7f\x7f\0")  # i32 -> i32, and i32 i32 -> nothing.
+    _append(known, FUNCTION, helper_type)
+    _append(known, GLOBAL, b"\x63" + hook_type + b"\1\xd0" + hook_type + b"\x0b")  # Mutable, null at first.
+    _append(known, EXPORT, sized(b"wagid:grow") + b"\3" + hook)
+    if START in known:  # It would run before the host could set the global, so the host calls it instead.
+        _append(known, EXPORT, sized(b"wagid:start") + b"\0" + known.pop(START))
+    return True

@@ -1,0 +1,115 @@
+// Memory and CPU time, per container and per node. The rows may be shared with other workers.
+#include "core.h"
+
+#define CPU_BURST (100 * MS)        // The period over which a CPU limit is averaged, as in Linux's.
+#define SHARED_PATIENCE (2 * SECOND)  // How long a growing run waits for other workers' runs.
+#define SHARED_POLL (5 * MS)
+
+void account_init(Account *account, int64_t limit, _Atomic int64_t *row, int workers, int own) {
+    account->row = row ? row : account->private_row;
+    account->workers = row ? workers : 1;
+    account->own = row ? own : 0;
+    account->limit = limit;
+}
+
+static _Atomic int64_t *own_cell(const Account *account) { return &account->row[1 + account->own]; }
+
+static int64_t used(const Account *account) {
+    int64_t sum = 0;
+    for (int worker = 0; worker < account->workers; worker++) sum += account->row[1 + worker];
+    return sum;
+}
+
+// Adds before it checks, so two workers that race can both lose but never both win.
+static bool take(Account *account, int64_t bytes) {
+    *own_cell(account) += bytes;
+    if (used(account) <= account->limit) return true;
+    *own_cell(account) -= bytes;
+    return false;
+}
+
+// Returns NULL, or the account that has no room.
+static Account *reserve(Run *run, int64_t bytes) {
+    Container *container = run->container;
+    if (!take(&container->memory, bytes)) return &container->memory;
+    if (!take(&container->runner->budget, bytes)) {
+        *own_cell(&container->memory) -= bytes;
+        return &container->runner->budget;
+    }
+    run->reserved += bytes;
+    container->reserved += bytes;
+    return NULL;
+}
+
+static void wake_all(Runner *runner) {
+    if (!runner->wanting_memory) return;
+    for (Run *other = runner->live; other; other = other->next) pthread_cond_signal(other->wake);
+}
+
+bool memory_admits(const Container *container) {
+    const Account *own = &container->memory, *budget = &container->runner->budget;
+    int64_t bytes = container->expected_memory;
+    return !container->wanting_memory && used(own) + bytes <= own->limit && used(budget) + bytes <= budget->limit;
+}
+
+bool memory_admit(Run *run) { return !reserve(run, run->container->expected_memory); }
+
+void memory_release(Run *run) {
+    Container *container = run->container;
+    *own_cell(&container->memory) -= run->reserved;
+    *own_cell(&container->runner->budget) -= run->reserved + run->buffered;
+    container->reserved -= run->reserved;
+    if (container->module->metered) container->expected_memory = MIN(run->peak, container->instance_memory);
+    wake_all(container->runner);
+}
+
+// Waits until the run may have `size` bytes. If everyone who could free some is waiting too, it gives way.
+bool memory_grow(Run *run, int64_t size) {
+    run->peak = MAX(run->peak, size);
+    if (size <= run->reserved) return true;
+    Container *container = run->container;
+    Runner *runner = container->runner;
+    int64_t patience = now_ns() + SHARED_PATIENCE;
+    bool going = true;
+    Account *full;
+    pthread_mutex_lock(&runner->lock);
+    container->wanting_memory++, runner->wanting_memory++;
+    while (going && (full = reserve(run, size - run->reserved))) {
+        bool own = full == &container->memory, shared = used(full) > *own_cell(full);
+        bool stuck = own ? container->wanting_memory == container->running : runner->wanting_memory == runner->running;
+        if ((stuck && (!shared || now_ns() > patience)) || now_ns() >= run->deadline) {
+            going = run_stop(run, BUSY, "other runs hold the %s", own ? "container's memory limit" : "node's memory budget");
+        } else if (!run_wait(run, shared ? now_ns() + SHARED_POLL : NEVER)) {
+            going = false;
+            if (run->outcome == TIMEOUT) run->outcome = BUSY;
+        }
+    }
+    container->wanting_memory--, runner->wanting_memory--;
+    if (run->lane == WAITING) run_set_lane(run, FREE);
+    pthread_mutex_unlock(&runner->lock);
+    return going;
+}
+
+// Output and outbound responses live outside the guest, so they count against the node's budget only.
+bool memory_buffer(Run *run, int64_t change) {
+    Account *budget = &run->container->runner->budget;
+    if (change < 0) *own_cell(budget) += change;
+    else if (!take(budget, change)) return run_stop(run, BUSY, "the node's memory budget is used up");
+    run->buffered += change;
+    return true;
+}
+
+void cpu_charge(Run *run) {
+    Container *container = run->container;
+    int64_t mark = clock_ns(CLOCK_THREAD_CPUTIME_ID), spent = mark - run->cpu_mark;
+    run->cpu_mark = mark;
+    run->cpu += spent;
+    container->cpu += spent;
+    if (container->cpu_limit > 0) {
+        _Atomic int64_t *paid_at = container->memory.row;
+        int64_t earliest = now_ns() - CPU_BURST, cost = (int64_t)(spent / container->cpu_limit), old = *paid_at;
+        while (!atomic_compare_exchange_weak(paid_at, &old, MAX(old, earliest) + cost)) {}
+    }
+}
+
+int64_t cpu_ready_at(const Container *container) { return container->cpu_limit > 0 ? *container->memory.row : 0; }

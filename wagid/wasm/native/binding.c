@@ -1,0 +1,109 @@
+// The module `wagid.wasm._native`, with what the compiler process needs.
+#include "binding.h"
+
+PyTypeObject *runner_type, *module_type;
+PyObject *wasmtime_exception;
+
+PyObject *raise_wasmtime(WtError *error) {
+    char *text = wasmtime_explain(error, NULL);
+    PyErr_Format(wasmtime_exception, "%s", text ? text : "");
+    free(text);
+    return NULL;
+}
+
+void free_object(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+PyObject *list_entrypoints(const WtModule *module) {
+    WtTypes exports;
+    wasmtime_module_exports(module, &exports);
+    PyObject *names = PySet_New(NULL);
+    for (size_t i = 0; names && i < exports.size; i++) {
+        const WtType *type = wasm_externtype_as_functype_const(wasm_exporttype_type(exports.data[i]));
+        if (!type || wasm_functype_params(type)->size || wasm_functype_results(type)->size > MAX_RESULTS) continue;
+        const WtBytes *name = wasm_exporttype_name(exports.data[i]);
+        PyObject *item = PyBytes_FromStringAndSize(name->data, name->size);
+        if (!item || PySet_Add(names, item)) Py_CLEAR(names);
+        Py_XDECREF(item);
+    }
+    wasm_exporttype_vec_delete(&exports);
+    return names;
+}
+
+static PyObject *take_bytes(WtBytes *bytes) {
+    PyObject *result = PyBytes_FromStringAndSize(bytes->data, bytes->size);
+    wasm_byte_vec_delete(bytes);
+    return result;
+}
+
+static PyObject *open_library(PyObject *self, PyObject *args) {
+    const char *path, *problem;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    if ((problem = wasmtime_open(path))) return PyErr_Format(PyExc_ImportError, "cannot use %s: %s", path, problem);
+    Py_RETURN_NONE;
+}
+
+static PyObject *assemble(PyObject *self, PyObject *args) {
+    Span text;
+    WtBytes binary;
+    if (!PyArg_ParseTuple(args, "y#", &text.data, &text.size)) return NULL;
+    WtError *error = wasmtime_wat2wasm(text.data, text.size, &binary);
+    return error ? raise_wasmtime(error) : take_bytes(&binary);
+}
+
+static PyObject *validate(PyObject *self, PyObject *args) {
+    Span binary;
+    if (!PyArg_ParseTuple(args, "y#", &binary.data, &binary.size)) return NULL;
+    Engine *engine = engine_new(ON_DEMAND, 0, false);
+    if (!engine) return PyErr_NoMemory();
+    WtError *error = wasmtime_module_validate(engine->wasm, binary.data, binary.size);
+    engine_free(engine);
+    return error ? raise_wasmtime(error) : Py_NewRef(Py_None);
+}
+
+static PyObject *compile(PyObject *self, PyObject *args) {
+    Span binary;
+    int parallel;
+    if (!PyArg_ParseTuple(args, "y#p", &binary.data, &binary.size, &parallel)) return NULL;
+    Engine *engine = engine_new(ON_DEMAND, 0, parallel);
+    if (!engine) return PyErr_NoMemory();
+    WtModule *module = NULL;
+    WtPre *pre = NULL;
+    WtBytes code;
+    WtError *error = wasmtime_module_new(engine->wasm, binary.data, binary.size, &module);
+    if (!error) error = wasmtime_linker_instantiate_pre(engine->linker, module, &pre);  // Checks the imports.
+    if (!error) error = wasmtime_module_serialize(module, &code);
+    PyObject *result = error ? raise_wasmtime(error) : Py_BuildValue("NN", take_bytes(&code), list_entrypoints(module));
+    if (pre) wasmtime_instance_pre_delete(pre);
+    if (module) wasmtime_module_delete(module);
+    engine_free(engine);
+    return result;
+}
+
+static PyMethodDef functions[] = {
+    {"open_library", open_library, METH_VARARGS, NULL},
+    {"assemble", assemble, METH_VARARGS, NULL},
+    {"validate", validate, METH_VARARGS, NULL},
+    {"compile", compile, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "wagid.wasm._native", .m_size = -1, .m_methods = functions};
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+    PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+    return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (wasmtime_exception = PyErr_NewException("wagid.wasm._native.Error", NULL, NULL)) &&
+        PyModule_AddObjectRef(module, "Error", wasmtime_exception) == 0 && (runner_type = add_type(module, &runner_spec)) &&
+        (module_type = add_type(module, &module_spec)) && add_type(module, &container_spec))
+        return module;
+    Py_XDECREF(module);
+    return NULL;
+}

@@ -1,0 +1,40 @@
+// The Python objects. _native.pyi documents them; wagid/wasm/runner.py is their only user.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "core.h"
+
+typedef struct {
+    PyObject_HEAD
+    Runner *runner;
+    _Atomic int64_t *ledger;
+    size_t ledger_rows;
+} RunnerObject;
+
+typedef struct {
+    PyObject_HEAD
+    Module module;
+    RunnerObject *runner;
+    PyObject *entrypoints;  // A set of bytes.
+    PyObject *weak_references;
+} ModuleObject;
+
+typedef struct {
+    PyObject_HEAD
+    Container container;
+    ModuleObject *module;
+    PyObject *env, *client;
+    int unfinished;  // Runs that were submitted and not yet told.
+    bool closed;
+} ContainerObject;
+
+extern PyType_Spec runner_spec, module_spec, container_spec;
+extern PyTypeObject *runner_type, *module_type;
+extern PyObject *wasmtime_exception;
+
+PyObject *raise_wasmtime(WtError *error);
+PyObject *list_entrypoints(const WtModule *module);
+void container_forget_run(ContainerObject *self);
+void free_object(PyObject *self);

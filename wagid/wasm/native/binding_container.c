@@ -1,0 +1,160 @@
+// Python's Container: a module with its environment, grants and limits, to which runs are submitted.
+#include "binding.h"
+
+#include <fcntl.h>
+
+static bool borrow(PyObject *bytes, Span *span) {
+    return PyBytes_AsStringAndSize(bytes, (char **)&span->data, (Py_ssize_t *)&span->size) == 0;
+}
+
+static bool borrow_list(PyObject *bytes, Span *span) {
+    if (!borrow(bytes, span)) return false;
+    if (!span->size || !span->data[span->size - 1]) return true;
+    PyErr_SetString(PyExc_ValueError, "each argument and variable must end with a NUL");
+    return false;
+}
+
+static bool duplicate(int fd, int *copy) {
+    if (fd < 0 || (*copy = fcntl(fd, F_DUPFD_CLOEXEC, 3)) >= 0) return true;
+    PyErr_SetFromErrno(PyExc_OSError);
+    return false;
+}
+
+static bool add_grants(Container *container, PyObject *list, int *count) {
+    for (Py_ssize_t i = 0; i < PyList_Size(list); i++) {
+        Grant *grant = &container->grants[container->directories + container->devices];
+        const char *path;
+        int fd, readable, writable;
+        if (!PyArg_ParseTuple(PyList_GetItem(list, i), "ispp", &fd, &path, &readable, &writable)) return false;
+        *grant = (Grant){-1, strdup(path), readable, writable};
+        ++*count;
+        if (!grant->path) return PyErr_NoMemory(), false;
+        if (!duplicate(fd, &grant->fd)) return false;
+    }
+    return true;
+}
+
+static void release_descriptors(Container *container) {
+    for (int i = 0; i < container->directories + container->devices; i++) close(container->grants[i].fd), free(container->grants[i].path);
+    container->directories = container->devices = 0;
+    int *others[] = {&container->empty_directory, &container->stdio[0], &container->stdio[1], &container->stdio[2]};
+    for (int i = 0; i < 4; i++)
+        if (*others[i] >= 0) close(*others[i]), *others[i] = -1;
+}
+
+static bool set_memory(ContainerObject *self, int64_t instance, int64_t total, size_t row) {
+    Container *container = &self->container;
+    const RunnerObject *runner = self->module->runner;
+    const Account *budget = &runner->runner->budget;
+    if (row && runner->ledger && row >= runner->ledger_rows) return PyErr_Format(PyExc_ValueError, "no ledger row %zu", row), false;
+    container->instance_memory = MIN(MIN(instance, total ?: instance), budget->limit);
+    // A container with no limit of its own still leaves half of the budget to the others.
+    account_init(&container->memory, total ?: MAX(container->instance_memory, budget->limit / 2),
+                 row && runner->ledger ? runner->ledger + row * (1 + budget->workers) : NULL, budget->workers, budget->own);
+    container->expected_memory = container->module->metered ? container->module->initial_memory : container->instance_memory;
+    return true;
+}
+
+static PyObject *container_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"module", "env", "dirs", "devices", "empty_directory", "stdio", "client", "instance_memory",
+                            "memory_limit", "ledger_row", "cpu_limit", "timeout", "max_queue", "max_running", "max_responses",
+                            "max_stdout", "max_stderr", NULL};
+    ContainerObject *self = (ContainerObject *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    Container *container = &self->container;
+    container->empty_directory = container->stdio[0] = container->stdio[1] = container->stdio[2] = -1;
+    PyObject *module, *env, *directories, *devices, *client;
+    int empty, stdio[3];
+    long long instance_memory, memory_limit, max_stdout, max_stderr;
+    Py_ssize_t row;
+    double timeout;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!SO!O!i(iii)OLLnddiiiLL", names, module_type, &module, &env,
+            &PyList_Type, &directories, &PyList_Type, &devices, &empty, &stdio[0], &stdio[1], &stdio[2], &client,
+            &instance_memory, &memory_limit, &row, &container->cpu_limit, &timeout, &container->max_queue,
+            &container->max_running, &container->max_responses, &max_stdout, &max_stderr))
+        goto failed;
+    self->module = (ModuleObject *)Py_NewRef(module), self->env = Py_NewRef(env), self->client = Py_NewRef(client);
+    container->module = &self->module->module;
+    container->runner = self->module->runner->runner;
+    container->timeout = timeout > 0 ? (int64_t)(MIN(timeout, 1e9) * SECOND) + 1 : 0;
+    container->max_running = MAX(1, MIN(container->max_running, container->runner->max_live / 2));
+    container->max_stdout = max_stdout, container->max_stderr = max_stderr;
+    container->streams = stdio[1] >= 0;
+    if (PyList_Size(devices) > MAX_DEVICES) {
+        PyErr_Format(wasmtime_exception, "a container may have at most %d devices", MAX_DEVICES);
+        goto failed;
+    }
+    container->grants = calloc(PyList_Size(directories) + PyList_Size(devices) + 1, sizeof(Grant));
+    if (!container->grants) PyErr_NoMemory();
+    else if (borrow_list(env, &container->env) && set_memory(self, instance_memory, memory_limit, row) &&
+             add_grants(container, directories, &container->directories) && add_grants(container, devices, &container->devices) &&
+             duplicate(empty, &container->empty_directory) && duplicate(stdio[0], &container->stdio[0]) &&
+             duplicate(stdio[1], &container->stdio[1]) && duplicate(stdio[2], &container->stdio[2]))
+        return (PyObject *)self;
+failed:
+    Py_DECREF(self);
+    return NULL;
+}
+
+static void container_dealloc(ContainerObject *self) {
+    release_descriptors(&self->container);
+    free(self->container.grants);
+    Py_XDECREF(self->env);
+    Py_XDECREF(self->client);
+    Py_XDECREF((PyObject *)self->module);
+    free_object((PyObject *)self);
+}
+
+void container_forget_run(ContainerObject *self) {
+    if (--self->unfinished == 0 && self->closed) release_descriptors(&self->container);
+    Py_DECREF(self);
+}
+
+static PyObject *submit(ContainerObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "submit takes done, entry, argv, env and stdin");
+    Container *container = &self->container;
+    Run *run = calloc(1, sizeof *run);
+    if (!run) return PyErr_NoMemory();
+    if (!borrow(args[1], &run->entry) || !borrow_list(args[2], &run->argv) || !borrow_list(args[3], &run->env) ||
+        !borrow(args[4], &run->input))
+        return free(run), NULL;
+    if (PySet_Contains(self->module->entrypoints, args[1]) != 1)
+        run_stop(run, ERROR, "the module exports no function `%s` that takes no parameters", run->entry.data);
+    if (container->module->initial_memory > container->instance_memory)
+        run_stop(run, OUT_OF_MEMORY, "needs %gMi of memory to start, but its memory limit is %gMi",
+                 (double)container->module->initial_memory / (1 << 20), (double)container->instance_memory / (1 << 20));
+    run->container = container, run->owner = self, run->done = args[0];
+    for (int i = 0; i < 4; i++) run->inputs[i] = args[1 + i];
+    if (self->closed || !runner_submit(run)) return free(run->detail), free(run), PyLong_FromLong(0);
+    // The run may have ended already, but only this thread frees it.
+    for (int i = 0; i < 5; i++) Py_INCREF(args[i]);
+    Py_INCREF((PyObject *)self);
+    self->unfinished++;
+    return PyLong_FromUnsignedLongLong(run->id);
+}
+
+static PyObject *usage(ContainerObject *self, PyObject *unused) {
+    Container *container = &self->container;
+    pthread_mutex_lock(&container->runner->lock);
+    long long memory = container->reserved;
+    int queued = container->queued, running = container->running;
+    pthread_mutex_unlock(&container->runner->lock);
+    return Py_BuildValue("dLii", (double)container->cpu / SECOND, memory, queued, running);
+}
+
+static PyObject *close_container(ContainerObject *self, PyObject *unused) {
+    self->closed = true;
+    if (self->unfinished) runner_cancel(self->container.runner, 0, &self->container);
+    else release_descriptors(&self->container);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"submit", (PyCFunction)(void (*)(void))submit, METH_FASTCALL, NULL},
+    {"usage", (PyCFunction)usage, METH_NOARGS, NULL},
+    {"close", (PyCFunction)close_container, METH_NOARGS, NULL},
+    {0},
+};
+
+PyType_Spec container_spec = {"wagid.wasm._native.Container", sizeof(ContainerObject), 0, Py_TPFLAGS_DEFAULT,
+    (PyType_Slot[]){{Py_tp_new, container_new}, {Py_tp_dealloc, container_dealloc}, {Py_tp_methods, methods}, {0}}};

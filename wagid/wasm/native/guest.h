@@ -1,0 +1,155 @@
+// What host functions share: the running instance, its memory and the descriptors that wagid serves.
+#pragma once
+
+#include "core.h"
+
+// WASI's error numbers.
+enum { E_ACCES = 2, E_AGAIN = 6, E_BADF = 8, E_EXIST = 20, E_INVAL = 28, E_IO = 29, E_MFILE = 33, E_NODEV = 43,
+       E_NOENT = 44, E_NOMEM = 48, E_NOSPC = 51, E_NOTDIR = 54, E_NXIO = 60, E_PIPE = 64, E_SPIPE = 70 };
+enum { STOP = -1 };  // In place of an error number: the run ends here.
+
+// Every WASI preview 1 function, its parameters (i is i32, I is i64) and who serves it.
+// `stock` is wasmtime's own. Those in the first list may go there; those in the second never do.
+#define WASI_STOCK_FUNCTIONS(F) \
+    F(clock_res_get, "ii", stock) \
+    F(clock_time_get, "iIi", wasi_clock_time_get) \
+    F(fd_advise, "iIIi", stock) \
+    F(fd_allocate, "iII", stock) \
+    F(fd_close, "i", wasi_fd_close) \
+    F(fd_datasync, "i", wasi_fd_sync) \
+    F(fd_fdstat_get, "ii", wasi_fd_fdstat_get) \
+    F(fd_fdstat_set_flags, "ii", wasi_fd_fdstat_set_flags) \
+    F(fd_fdstat_set_rights, "iII", stock) \
+    F(fd_filestat_get, "ii", wasi_fd_filestat_get) \
+    F(fd_filestat_set_size, "iI", stock) \
+    F(fd_filestat_set_times, "iIIi", stock) \
+    F(fd_pread, "iiiIi", wasi_by_offset) \
+    F(fd_prestat_dir_name, "iii", stock) \
+    F(fd_prestat_get, "ii", wasi_fd_prestat_get) \
+    F(fd_pwrite, "iiiIi", wasi_by_offset) \
+    F(fd_read, "iiii", wasi_fd_read) \
+    F(fd_readdir, "iiiIi", stock) \
+    F(fd_renumber, "ii", wasi_fd_renumber) \
+    F(fd_seek, "iIii", wasi_fd_seek) \
+    F(fd_sync, "i", wasi_fd_sync) \
+    F(fd_tell, "ii", wasi_by_offset) \
+    F(fd_write, "iiii", wasi_fd_write) \
+    F(path_create_directory, "iii", stock) \
+    F(path_filestat_get, "iiiii", wasi_path_filestat_get) \
+    F(path_filestat_set_times, "iiiiIIi", stock) \
+    F(path_link, "iiiiiii", stock) \
+    F(path_open, "iiiiiIIii", wasi_path_open) \
+    F(path_readlink, "iiiiii", stock) \
+    F(path_remove_directory, "iii", stock) \
+    F(path_rename, "iiiiii", stock) \
+    F(path_symlink, "iiiii", stock) \
+    F(path_unlink_file, "iii", stock) \
+    F(poll_oneoff, "iiii", wasi_poll_oneoff) \
+    F(proc_raise, "i", stock) \
+    F(sock_accept, "iii", stock) \
+    F(sock_recv, "iiiiii", stock) \
+    F(sock_send, "iiiii", stock) \
+    F(sock_shutdown, "ii", stock)
+
+#define WASI_OWN_FUNCTIONS(F) \
+    F(args_get, "ii", wasi_args_get) \
+    F(args_sizes_get, "ii", wasi_args_sizes_get) \
+    F(environ_get, "ii", wasi_environ_get) \
+    F(environ_sizes_get, "ii", wasi_environ_sizes_get) \
+    F(proc_exit, "i.", wasi_proc_exit) /* The dot: no result. */ \
+    F(random_get, "ii", wasi_random_get) \
+    F(sched_yield, "", wasi_sched_yield)
+
+#define HTTP_FUNCTIONS(F) \
+    F(req, "iiiiiiiiii", http_req) \
+    F(close, "i", http_close) \
+    F(header_get, "iiiiii", http_header_get) \
+    F(headers_get_all, "iiii", http_headers_get_all) \
+    F(body_read, "iiii", http_body_read)
+
+#define NUMBER(name, parameters, handler) STOCK_##name,
+typedef enum { WASI_STOCK_FUNCTIONS(NUMBER) STOCK_COUNT } StockFunction;
+#undef NUMBER
+
+// A descriptor that wagid serves. wasmtime's table holds a stand-in under the same number, so that it
+// still picks numbers, and answers all the calls that need no data.
+typedef struct {
+    uint32_t number;
+    enum { STDIN, STDOUT, STDERR, DEVICE, DEVICE_PREOPEN } kind;
+    int fd;  // The host's, or -1 for a stream in memory.
+    bool readable, writable, nonblocking;
+} Descriptor;
+
+typedef struct { uint32_t handle; size_t offset; Response *response; } OpenResponse;
+
+typedef struct {
+    Run *run;
+    Engine *engine;
+    WtContext *context;
+    int64_t born;
+    bool exited, denied_memory;
+
+    StockFunction function;  // The call in progress, and
+    bool unstable;           // whether it came through `wasi_unstable`.
+    WtExtern memory;
+    bool has_memory;
+    uint8_t *base;
+    size_t size;
+
+    WtInstance trampoline;
+    bool has_trampoline;
+    size_t input_offset, dropped_stderr;
+    int open_files, descriptor_count, response_count;
+    uint32_t next_handle;
+    OpenResponse *responses;
+    Descriptor *descriptors;
+} Guest;
+
+enum { MAX_DESCRIPTORS = 3 + MAX_DEVICES + 64, MAX_OPEN_FILES = 1024 };
+
+extern _Thread_local Guest *current_guest;
+
+// A host function returns an error number, or STOP.
+#define HANDLER(name, parameters, handler) int handler(Guest *guest, WtRaw *args);
+WASI_STOCK_FUNCTIONS(HANDLER)
+WASI_OWN_FUNCTIONS(HANDLER)
+HTTP_FUNCTIONS(HANDLER)
+#undef HANDLER
+int grow_hook(Guest *guest, WtRaw *args);
+
+// The one way to guest memory. NULL if the range is outside it. Neither operand can overflow.
+static inline uint8_t *guest_range(const Guest *guest, uint64_t address, uint64_t size) {
+    return guest->base && address <= guest->size && size <= guest->size - address ? guest->base + address : NULL;
+}
+
+// The same for WASI, where a bad or misaligned pointer traps.
+static inline uint8_t *guest_pointer(Guest *guest, uint64_t address, uint64_t size, unsigned alignment) {
+    uint8_t *pointer = address % alignment ? NULL : guest_range(guest, address, size);
+    if (!pointer) run_stop(guest->run, TRAP, "a WASI call was given a pointer that is out of bounds or misaligned");
+    return pointer;
+}
+
+static inline int guest_store(Guest *guest, uint64_t address, const void *value, size_t size, unsigned alignment) {
+    uint8_t *pointer = guest_pointer(guest, address, size, alignment);
+    if (!pointer) return STOP;
+    memcpy(pointer, value, size);
+    return 0;
+}
+
+static inline int guest_store32(Guest *guest, uint64_t address, uint32_t value) {
+    return guest_store(guest, address, &value, 4, 4);
+}
+
+// imports.c
+bool imports_define(WtLinker *linker);
+// stock.c. The second lends the call the first `size` bytes of guest memory, filled from `scratch`,
+// and afterwards copies them back there and restores the guest's.
+int stock_call(Guest *guest, StockFunction function, const WtRaw *args);
+int stock_call_on(Guest *guest, StockFunction function, const WtRaw *args, void *scratch, size_t size, bool fill);
+// descriptors.c
+void descriptors_init(Guest *guest);
+Descriptor *descriptor_find(Guest *guest, uint32_t number);
+// streams.c
+void streams_finish(Guest *guest);
+// http.c
+void http_finish(Guest *guest);

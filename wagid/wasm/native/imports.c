@@ -1,0 +1,68 @@
+// Everything a guest may import, and the one door through which it calls the host.
+#include "guest.h"
+
+typedef struct {
+    const char *module, *name, *parameters;
+    int (*handler)(Guest *, WtRaw *);
+    StockFunction function;
+    enum { PREVIEW1, UNSTABLE, OTHER } family;
+} Import;
+
+#define BOTH(name, parameters, handler, function) \
+    {"wasi_snapshot_preview1", name, parameters, handler, function, PREVIEW1}, \
+    {"wasi_unstable", name, parameters, handler, function, UNSTABLE},
+#define WITH_STOCK(name, parameters, handler) BOTH(#name, parameters, handler, STOCK_##name)
+#define OWN(name, parameters, handler) BOTH(#name, parameters, handler, STOCK_COUNT)
+#define HTTP(name, parameters, handler) {"wasi_experimental_http", #name, parameters, handler, STOCK_COUNT, OTHER},
+
+static const Import IMPORTS[] = {
+    WASI_STOCK_FUNCTIONS(WITH_STOCK)
+    WASI_OWN_FUNCTIONS(OWN)
+    HTTP_FUNCTIONS(HTTP)
+    {"wagid", "grow", "ii.", grow_hook, STOCK_COUNT, OTHER},
+};
+
+_Thread_local Guest *current_guest;
+
+static WtTrap *enter(void *data, WtCaller *caller, WtRaw *args, size_t count) {
+    const Import *import = data;
+    Guest *guest = current_guest;
+    if (!guest->has_memory && import->handler != grow_hook)
+        guest->has_memory = wasmtime_caller_export_get(caller, "memory", 6, &guest->memory) &&
+                            guest->memory.kind == WT_EXTERN_MEMORY;
+    if (guest->has_memory) {  // It may have grown since the last call, but cannot during this one.
+        guest->base = wasmtime_memory_data(guest->context, &guest->memory.of);
+        guest->size = wasmtime_memory_data_size(guest->context, &guest->memory.of);
+    }
+    guest->function = import->function;
+    guest->unstable = import->family == UNSTABLE;
+    int result = STOP;
+    if (guest->has_memory || import->family == OTHER || import->handler == wasi_proc_exit) result = import->handler(guest, args);
+    else run_stop(guest->run, TRAP, "the module calls %s but exports no memory named `memory`", import->name);
+    if (result == STOP) return wasmtime_trap_new("stopped", 7);
+    if (count) args[0].i32 = result;
+    return NULL;
+}
+
+static WtType *function_type(const char *letters) {
+    WtType *types[16];
+    size_t count = strcspn(letters, ".");
+    WtTypes parameters, results;
+    for (size_t i = 0; i < count; i++) types[i] = wasm_valtype_new(letters[i] == 'I' ? WT_I64 : WT_I32);
+    wasm_valtype_vec_new(&parameters, count, types);
+    if (!letters[count]) types[0] = wasm_valtype_new(WT_I32);
+    wasm_valtype_vec_new(&results, !letters[count], types);
+    return wasm_functype_new(&parameters, &results);
+}
+
+bool imports_define(WtLinker *linker) {
+    for (const Import *import = IMPORTS; import < IMPORTS + sizeof IMPORTS / sizeof *IMPORTS; import++) {
+        WtType *type = function_type(import->parameters);
+        WtError *error = wasmtime_linker_define_func_unchecked(
+            linker, import->module, strlen(import->module), import->name, strlen(import->name), type, enter,
+            (void *)import, NULL);
+        wasm_functype_delete(type);
+        if (error) return wasmtime_error_delete(error), false;
+    }
+    return true;
+}

@@ -1,0 +1,95 @@
+// One run: a new store and instance, the entrypoint, and the outcome.
+#include "guest.h"
+
+enum { MAX_TABLES = 8 };
+
+static WtError *on_epoch(WtContext *context, void *run, uint64_t *ticks, uint8_t *action) {
+    (void)context;
+    *ticks = 1;
+    *action = 0;  // Continue.
+    return run_checkpoint(run) ? NULL : wasmtime_error_new("stopped");
+}
+
+// Called before each memory.grow with the size and the increase, in pages. The store's limiter is what
+// makes a grow past the instance's limit fail; this only remembers it, to explain what follows.
+int grow_hook(Guest *guest, WtRaw *args) {
+    int64_t size = ((int64_t)args[0].i32 + args[1].i32) * WASM_PAGE;
+    if (size > guest->run->container->instance_memory) guest->denied_memory = true;
+    else if (!memory_grow(guest->run, size)) return STOP;
+    return 0;
+}
+
+// Returns whether the guest is still running.
+static bool check(Guest *guest, WtError *error, WtTrap *trap, Outcome failure) {
+    if (!error && !trap) return true;
+    if (guest->exited || guest->run->outcome != OK) {
+        error ? wasmtime_error_delete(error) : wasm_trap_delete(trap);
+        return false;
+    }
+    char *text = wasmtime_explain(error, trap);
+    run_stop(guest->run, trap ? TRAP : failure, "%s", text ? text : "");
+    free(text);
+    return false;
+}
+
+// The binding has made sure that the function takes no parameters and that its results fit.
+static bool call(Guest *guest, const WtInstance *instance, const char *name, size_t size) {
+    WtExtern item;
+    WtRaw results[MAX_RESULTS];
+    WtTrap *trap = NULL;
+    if (!wasmtime_instance_export_get(guest->context, instance, name, size, &item) || item.kind != WT_EXTERN_FUNC)
+        return run_stop(guest->run, ERROR, "the module exports no function `%s`", name);
+    WtError *error = wasmtime_func_call_unchecked(guest->context, &item.of, results, MAX_RESULTS, &trap);
+    return check(guest, error, trap, TRAP);
+}
+
+static bool set_grow_hook(Guest *guest, const WtInstance *instance) {
+    WtExtern global, hook;
+    if (!wasmtime_instance_export_get(guest->context, instance, "wagid:grow", 10, &global) ||
+        global.kind != WT_EXTERN_GLOBAL ||
+        !wasmtime_linker_get(guest->engine->linker, guest->context, "wagid", 5, "grow", 4, &hook))
+        return run_stop(guest->run, ERROR, "the compiled module has lost its memory hook");
+    return check(guest, wasmtime_global_set(guest->context, &global.of, &(WtValue){WT_FUNCREF, hook.of}), NULL, ERROR);
+}
+
+static void execute(Guest *guest, const WtPre *pre) {
+    const Run *run = guest->run;
+    const Module *module = run->container->module;
+    WtInstance instance;
+    WtTrap *trap = NULL;
+    WtError *error = wasmtime_instance_pre_instantiate(pre, guest->context, &instance, &trap);
+    if (!check(guest, error, trap, ERROR)) return;
+    if (module->has_grow_hook && !set_grow_hook(guest, &instance)) return;
+    if (module->has_start && !call(guest, &instance, "wagid:start", 11)) return;
+    if (module->has_initialize && strcmp(run->entry.data, "_initialize") && !call(guest, &instance, "_initialize", 11)) return;
+    call(guest, &instance, run->entry.data, run->entry.size);
+}
+
+static void blame_memory(Run *run) {
+    char *symptom = run->detail;
+    run->outcome = OK;
+    run_stop(run, OUT_OF_MEMORY, "needed more than its memory limit of %gMi, then: %s",
+             (double)run->container->instance_memory / (1 << 20), symptom ? symptom : "");
+    free(symptom);
+}
+
+void instance_run(Run *run) {
+    const Container *container = run->container;
+    const Prepared *prepared = run->dense ? &container->module->dense : &container->module->usual;
+    run->peak = container->module->initial_memory;
+    Descriptor descriptors[MAX_DESCRIPTORS];
+    WtStore *store = wasmtime_store_new(prepared->engine->wasm, NULL, NULL);
+    Guest guest = {.run = run, .engine = prepared->engine, .context = wasmtime_store_context(store),
+                   .born = now_ns(), .descriptors = descriptors};
+    descriptors_init(&guest);
+    wasmtime_store_limiter(store, container->instance_memory, MAX_TABLE_ELEMENTS, -1, MAX_TABLES, -1);
+    wasmtime_store_epoch_deadline_callback(store, on_epoch, run, NULL);
+    wasmtime_context_set_epoch_deadline(guest.context, 1);
+    current_guest = &guest;
+    execute(&guest, prepared->pre);
+    current_guest = NULL;
+    wasmtime_store_delete(store);
+    streams_finish(&guest);
+    http_finish(&guest);
+    if (guest.denied_memory && (run->outcome == EXIT || run->outcome == TRAP)) blame_memory(run);
+}

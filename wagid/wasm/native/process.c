@@ -1,0 +1,75 @@
+// The WASI calls that have no descriptor: arguments, environment, clocks, randomness and exit.
+#include <errno.h>
+#include <sys/random.h>
+
+#include "guest.h"
+
+// A list is two runs of NUL-terminated strings, one after the other.
+static int list_sizes(Guest *guest, const WtRaw *args, Span first, Span second) {
+    uint32_t count = 0;
+    Span parts[] = {first, second};
+    for (int i = 0; i < 2; i++)
+        for (size_t at = 0; at < parts[i].size; at += strlen(parts[i].data + at) + 1) count++;
+    return guest_store32(guest, args[0].i32, count) ?: guest_store32(guest, args[1].i32, first.size + second.size);
+}
+
+static int list_copy(Guest *guest, const WtRaw *args, Span first, Span second) {
+    uint64_t pointers = args[0].i32, strings = args[1].i32;
+    Span parts[] = {first, second};
+    for (int i = 0; i < 2; i++) {
+        for (size_t at = 0, size; at < parts[i].size; at += size, strings += size, pointers += 4) {
+            size = strlen(parts[i].data + at) + 1;
+            if (guest_store32(guest, pointers, strings) || guest_store(guest, strings, parts[i].data + at, size, 1)) return STOP;
+        }
+    }
+    return 0;
+}
+
+int wasi_args_sizes_get(Guest *guest, WtRaw *args) { return list_sizes(guest, args, guest->run->argv, (Span){0}); }
+
+int wasi_args_get(Guest *guest, WtRaw *args) { return list_copy(guest, args, guest->run->argv, (Span){0}); }
+
+int wasi_environ_sizes_get(Guest *guest, WtRaw *args) {
+    return list_sizes(guest, args, guest->run->env, guest->run->container->env);
+}
+
+int wasi_environ_get(Guest *guest, WtRaw *args) {
+    return list_copy(guest, args, guest->run->env, guest->run->container->env);
+}
+
+int wasi_clock_time_get(Guest *guest, WtRaw *args) {
+    if (args[0].i32 > 1) return stock(guest, args);
+    // The monotonic clock starts with the instance, and so tells nothing about the host.
+    int64_t time = args[0].i32 == 0 ? clock_ns(CLOCK_REALTIME) : now_ns() - guest->born;
+    return guest_store(guest, args[2].i32, &time, 8, 8);
+}
+
+int wasi_random_get(Guest *guest, WtRaw *args) {
+    enum { CHUNK = 1 << 18 };
+    size_t left = args[1].i32;
+    if (!left) return 0;
+    uint8_t *buffer = guest_pointer(guest, args[0].i32, left, 1);
+    if (!buffer) return STOP;
+    while (left) {
+        ssize_t got = getrandom(buffer, MIN(left, CHUNK), 0);
+        if (got < 0 && errno != EINTR) return E_IO;
+        if (got > 0) buffer += got, left -= got;
+        if (left && !run_checkpoint(guest->run)) return STOP;
+    }
+    return 0;
+}
+
+// Any status is passed on as a process's would be, though wasmtime's own WASI stops at 125.
+int wasi_proc_exit(Guest *guest, WtRaw *args) {
+    guest->exited = true;
+    if (args[0].i32) {
+        guest->run->code = args[0].i32 & 255 ?: 1;
+        run_stop(guest->run, EXIT, "exited with code %u", guest->run->code);
+    }
+    return STOP;
+}
+
+int wasi_sched_yield(Guest *guest, WtRaw *args) {
+    (void)guest, (void)args;
+    return 0;
+}

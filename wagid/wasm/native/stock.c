@@ -1,0 +1,132 @@
+// Calls into wasmtime's own WASI, which owns files and the sandboxing of paths.
+//
+// Its functions look for a `memory` export on their caller, so they are reached through a module that
+// imports the guest's memory and exports it again. Most runs never need it, and so never pay for it.
+#include <stdio.h>
+
+#include "guest.h"
+
+#define ENTRY(name, parameters, handler) {#name, parameters},
+static const struct { const char *name, *parameters; } FUNCTIONS[] = {WASI_STOCK_FUNCTIONS(ENTRY)};
+static const char PREVIEW1[] = "wasi_snapshot_preview1";
+
+static void write_signature(FILE *text, const char *parameters) {
+    for (; *parameters; parameters++) fputs(*parameters == 'I' ? " (param i64)" : " (param i32)", text);
+    fputs(" (result i32)", text);
+}
+
+static void write_trampoline(FILE *text) {
+    fputs("(module", text);
+    for (int i = 0; i < STOCK_COUNT; i++) {
+        fprintf(text, "(import \"%s\" \"%s\" (func", PREVIEW1, FUNCTIONS[i].name);
+        write_signature(text, FUNCTIONS[i].parameters);
+        fputs("))", text);
+    }
+    fputs("(import \"guest\" \"memory\" (memory 0)) (export \"memory\" (memory 0))", text);
+    for (int i = 0; i < STOCK_COUNT; i++) {
+        fprintf(text, "(func (export \"%s\")", FUNCTIONS[i].name);
+        write_signature(text, FUNCTIONS[i].parameters);
+        for (int parameter = 0; FUNCTIONS[i].parameters[parameter]; parameter++) fprintf(text, " local.get %d", parameter);
+        fprintf(text, " call %d)", i);
+    }
+    fputs(")", text);
+}
+
+static WtError *prepare_engine(Engine *engine) {
+    WtError *error = NULL;
+    if (!engine->stock) {
+        engine->stock = wasmtime_linker_new(engine->wasm);
+        if ((error = wasmtime_linker_define_wasi(engine->stock))) return error;
+    }
+    char *text;
+    size_t size;
+    FILE *stream = open_memstream(&text, &size);
+    if (!stream) return wasmtime_error_new("out of memory");
+    write_trampoline(stream);
+    fclose(stream);
+    WtBytes binary;
+    error = wasmtime_wat2wasm(text, size, &binary);
+    free(text);
+    if (error) return error;
+    error = wasmtime_module_new(engine->wasm, binary.data, binary.size, &engine->trampoline);
+    wasm_byte_vec_delete(&binary);
+    return error;
+}
+
+static bool fail(Guest *guest, Outcome outcome, WtError *error, WtTrap *trap) {
+    char *text = wasmtime_explain(error, trap);
+    run_stop(guest->run, outcome, "%s", text ? text : "");
+    free(text);
+    return false;
+}
+
+static bool preopen(Guest *guest) {
+    const Container *container = guest->run->container;
+    WtWasi *config = wasi_config_new();
+    for (int i = 0; i < container->directories + container->devices; i++) {
+        const Grant *grant = &container->grants[i];
+        bool directory = i < container->directories;
+        char path[32];
+        snprintf(path, sizeof path, "/proc/self/fd/%d", directory ? grant->fd : container->empty_directory);
+        if (!wasi_config_preopen_dir(config, path, grant->path, directory && grant->writable)) {
+            wasi_config_delete(config);
+            return run_stop(guest->run, ERROR, "cannot open the directory for %s; may the guest's user read it?", grant->path);
+        }
+    }
+    WtError *error = wasmtime_context_set_wasi(guest->context, config);
+    return !error || fail(guest, ERROR, error, NULL);
+}
+
+static bool prepare_guest(Guest *guest) {
+    Engine *engine = guest->engine;
+    pthread_mutex_lock(&engine->stock_lock);
+    WtError *error = engine->trampoline ? NULL : prepare_engine(engine);
+    pthread_mutex_unlock(&engine->stock_lock);
+    if (error) return fail(guest, ERROR, error, NULL);
+    if (!preopen(guest)) return false;
+    WtExtern imports[STOCK_COUNT + 1];
+    for (int i = 0; i < STOCK_COUNT; i++) {
+        const char *name = FUNCTIONS[i].name;
+        if (!wasmtime_linker_get(engine->stock, guest->context, PREVIEW1, sizeof PREVIEW1 - 1, name, strlen(name), &imports[i]))
+            return run_stop(guest->run, ERROR, "wasmtime has no %s", name);
+    }
+    imports[STOCK_COUNT] = guest->memory;
+    WtTrap *trap = NULL;
+    error = wasmtime_instance_new(guest->context, engine->trampoline, imports, STOCK_COUNT + 1, &guest->trampoline, &trap);
+    if (error || trap) return fail(guest, ERROR, error, trap);
+    return guest->has_trampoline = true;
+}
+
+static int call(Guest *guest, StockFunction function, const WtRaw *args) {
+    if (!guest->has_trampoline && !prepare_guest(guest)) return STOP;
+    const char *name = FUNCTIONS[function].name;
+    size_t count = strlen(FUNCTIONS[function].parameters);
+    WtRaw values[16];
+    WtExtern item;
+    WtTrap *trap = NULL;
+    memcpy(values, args, count * sizeof *args);
+    if (!wasmtime_instance_export_get(guest->context, &guest->trampoline, name, strlen(name), &item)) return STOP;
+    WtError *error = wasmtime_func_call_unchecked(guest->context, &item.of, values, count, &trap);
+    if (error || trap) return fail(guest, TRAP, error, trap), STOP;
+    return values[0].i32;
+}
+
+int stock_call(Guest *guest, StockFunction function, const WtRaw *args) {
+    guest->run->in_stock = true;
+    int result = call(guest, function, args);
+    guest->run->in_stock = false;
+    return run_may_continue(guest->run) ? result : STOP;
+}
+
+int stock(Guest *guest, WtRaw *args) { return stock_call(guest, guest->function, args); }
+
+int stock_call_on(Guest *guest, StockFunction function, const WtRaw *args, void *scratch, size_t size, bool fill) {
+    uint8_t saved[128], *lent = size <= sizeof saved ? guest_pointer(guest, 0, size, 1) : NULL;
+    if (!lent) return STOP;
+    memcpy(saved, lent, size);
+    if (fill) memcpy(lent, scratch, size);
+    int result = stock_call(guest, function, args);
+    memcpy(scratch, lent, size);
+    memcpy(lent, saved, size);
+    return result;
+}

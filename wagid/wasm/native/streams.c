@@ -1,0 +1,134 @@
+// Reading and writing stdio and devices. As in wasmtime, a call uses only its first non-empty buffer.
+#include <errno.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "guest.h"
+
+enum { UNCHARGED_BYTES = 128 << 10, MAX_READ = 1 << 20, CHECK_EVERY = 1 << 20 };
+
+static int first_buffer(Guest *guest, const WtRaw *args, uint32_t buffer[2]) {
+    buffer[0] = buffer[1] = 0;
+    for (uint64_t i = 0; i < args[2].i32; i++) {
+        uint32_t found[2];
+        const uint8_t *entry = guest_pointer(guest, args[1].i32 + 8 * i, 8, 4);
+        if (!entry || (i % CHECK_EVERY == CHECK_EVERY - 1 && !run_checkpoint(guest->run))) return STOP;
+        memcpy(found, entry, 8);
+        if (found[1]) return memcpy(buffer, found, 8), 0;
+    }
+    return 0;
+}
+
+static int from_errno(void) {
+    switch (errno) {
+        case EINVAL: return E_INVAL;
+        case ENODEV: return E_NODEV;
+        case ENOSPC: return E_NOSPC;
+        case ENXIO: return E_NXIO;
+        case EPIPE: return E_PIPE;
+        default: return E_IO;
+    }
+}
+
+static int wait_ready(Guest *guest, const Descriptor *descriptor, short events) {
+    struct pollfd fds[2] = {{.fd = descriptor->fd, .events = events}};
+    int ready = run_poll(guest->run, fds, 1, descriptor->nonblocking ? 0 : NEVER);
+    return ready < 0 ? STOP : ready ? 0 : E_AGAIN;
+}
+
+static int read_host(Guest *guest, const Descriptor *descriptor, uint8_t *data, size_t *size) {
+    for (int error; run_may_continue(guest->run);) {
+        if ((error = wait_ready(guest, descriptor, POLLIN))) return error;
+        ssize_t got = read(descriptor->fd, data, MIN(*size, MAX_READ));
+        if (got >= 0) return *size = got, 0;
+        if (errno != EAGAIN && errno != EINTR) return from_errno();
+    }
+    return STOP;
+}
+
+static int write_host(Guest *guest, const Descriptor *descriptor, const uint8_t *data, size_t *size) {
+    // Inherited stdio may be blocking, and is not ours to change. Once ready, it takes PIPE_BUF at once.
+    size_t chunk = descriptor->kind == DEVICE ? MAX_READ : PIPE_BUF, written = 0;
+    while (written < *size) {
+        int error = run_may_continue(guest->run) ? wait_ready(guest, descriptor, POLLOUT) : STOP;
+        ssize_t put = error ? 0 : write(descriptor->fd, data + written, MIN(*size - written, chunk));
+        if (put < 0 && errno != EAGAIN && errno != EINTR) error = from_errno();
+        if (error == E_PIPE && descriptor->kind != DEVICE) {
+            guest->run->code = 128 + SIGPIPE;
+            return run_stop(guest->run, EXIT, "its output was closed"), STOP;
+        }
+        if (error == STOP || (error && !written)) return error;
+        if (error) break;
+        written += MAX(put, 0);
+    }
+    return *size = written, 0;
+}
+
+static bool append(Run *run, Buffer *buffer, const void *data, size_t size, size_t limit) {
+    if (buffer->size + size > buffer->capacity) {
+        size_t capacity = MAX(buffer->size + size, MIN(MAX(2 * buffer->capacity, 512), limit));
+        int64_t charge = (int64_t)MAX(capacity, UNCHARGED_BYTES) - (int64_t)MAX(buffer->capacity, UNCHARGED_BYTES);
+        if (charge && !memory_buffer(run, charge)) return false;
+        char *larger = realloc(buffer->data, capacity);
+        if (!larger) return run_stop(run, BUSY, "the host is out of memory");
+        buffer->data = larger, buffer->capacity = capacity;
+    }
+    if (size) memcpy(buffer->data + buffer->size, data, size);
+    buffer->size += size;
+    return true;
+}
+
+static int write_memory(Guest *guest, const Descriptor *descriptor, const uint8_t *data, size_t size) {
+    Run *run = guest->run;
+    Buffer *buffer = &run->output[descriptor->kind == STDERR];
+    size_t limit = descriptor->kind == STDERR ? run->container->max_stderr : run->container->max_stdout;
+    size_t kept = MIN(size, limit - buffer->size);
+    if (kept < size && descriptor->kind == STDOUT)
+        return run_stop(run, OUTPUT_LIMIT, "wrote more than the limit of %zu bytes", limit), STOP;
+    guest->dropped_stderr += size - kept;
+    return append(run, buffer, data, kept, limit) ? 0 : STOP;
+}
+
+void streams_finish(Guest *guest) {
+    if (!guest->dropped_stderr) return;
+    char note[96];
+    int size = snprintf(note, sizeof note, "\nwagid: dropped %zu more bytes of stderr\n", guest->dropped_stderr);
+    append(guest->run, &guest->run->output[1], note, size, 0);
+}
+
+int wasi_fd_read(Guest *guest, WtRaw *args) {
+    const Descriptor *descriptor = descriptor_find(guest, args[0].i32);
+    if (!descriptor) return stock(guest, args);
+    uint32_t buffer[2];
+    if (first_buffer(guest, args, buffer)) return STOP;
+    if (!descriptor->readable) return E_BADF;
+    const Span *input = &guest->run->input;
+    size_t size = descriptor->fd < 0 ? MIN(buffer[1], input->size - guest->input_offset) : buffer[1];
+    if (size) {
+        uint8_t *data = guest_pointer(guest, buffer[0], size, 1);
+        if (!data) return STOP;
+        if (descriptor->fd < 0) {
+            memcpy(data, input->data + guest->input_offset, size);
+            guest->input_offset += size;
+        } else {
+            int error = read_host(guest, descriptor, data, &size);
+            if (error) return error;
+        }
+    }
+    return guest_store32(guest, args[3].i32, size);
+}
+
+int wasi_fd_write(Guest *guest, WtRaw *args) {
+    const Descriptor *descriptor = descriptor_find(guest, args[0].i32);
+    if (!descriptor) return stock(guest, args);
+    uint32_t buffer[2];
+    if (first_buffer(guest, args, buffer)) return STOP;
+    if (!descriptor->writable) return E_BADF;
+    size_t size = buffer[1];
+    const uint8_t *data = guest_pointer(guest, buffer[0], size, 1);
+    if (!data) return STOP;
+    int error = descriptor->fd < 0 ? write_memory(guest, descriptor, data, size) : write_host(guest, descriptor, data, &size);
+    return error ?: guest_store32(guest, args[3].i32, size);
+}

@@ -1,0 +1,189 @@
+"""Runs guests on native threads and reports to the event loop. Import it before giving up privileges."""
+
+import asyncio
+import enum
+import functools
+import os
+import tempfile
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from wagid.errors import WagidError
+from wagid.wasm import _native, library, outbound
+from wagid.wasm._native import Container, Module
+from wagid.wasm.compiled import Compiled
+from wagid.wasm.ledger import ROWS
+
+__all__ = ["Container", "Module", "Outcome", "Result", "Runner"]
+
+_native.open_library(os.fsencode(library.path()))
+
+MAX_OPEN_RESPONSES = 1024
+
+
+class Outcome(enum.IntEnum):
+    OK = 0  # It returned, or exited with 0.
+    EXIT = 1
+    TRAP = 2
+    TIMEOUT = 3
+    OUT_OF_MEMORY = 4  # It failed after its limit denied it memory, or it cannot start within the limit.
+    OUTPUT_LIMIT = 5
+    BUSY = 6  # Other runs held what it needed for too long.
+    CANCELLED = 7
+    ERROR = 8  # It could not be started.
+
+
+# As a shell reports an abort, a kill and timeout(1), and as a container runtime reports a failed start.
+_EXIT_CODES = {Outcome.OK: 0, Outcome.TRAP: 134, Outcome.TIMEOUT: 124, Outcome.ERROR: 128}
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    code: int
+    stdout: bytes
+    stderr: bytes
+    detail: str
+
+    @property
+    def exit_code(self) -> int:
+        return self.code if self.outcome == Outcome.EXIT else _EXIT_CODES.get(self.outcome, 137)
+
+
+class Runner:
+    """One per process, made inside the running loop.
+
+    `ledger` is the descriptor from `ledger.create`, this worker's index and the number of workers. With it,
+    `memory_budget` and the containers' limits hold for all the workers together.
+    """
+
+    def __init__(
+        self, *, memory_budget: int, threads: int = 256, ledger: tuple[int, int, int] | None = None
+    ) -> None:
+        descriptor, own, workers = ledger or (-1, 0, 1)
+        self._native = _native.Runner(memory_budget, threads, descriptor, ROWS, own, workers)
+        self._modules: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
+        self._inodes: weakref.WeakKeyDictionary[Module, int] = weakref.WeakKeyDictionary()
+        self._requests: dict[int, asyncio.Task[None]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._native.fileno(), self._native.dispatch, self._on_request, self._on_end)
+
+    def loaded(self, digest: str) -> Module | None:
+        return self._modules.get(digest)
+
+    def load(self, compiled: Compiled, fd: int) -> Module:
+        """Maps a cache entry, or shares the mapping that exists. The caller still owns `fd`."""
+        inode = os.fstat(fd).st_ino
+        module = self.loaded(compiled.digest)
+        if module is None or self._inodes[module] != inode:  # A rebuilt entry replaces a damaged one.
+            facts = (compiled.initial_memory, compiled.metered, compiled.grows, compiled.dense)
+            try:
+                module = Module(self._native, fd, *facts)
+            except _native.Error as error:
+                cause = str(error).partition("\n")[0]
+                raise WagidError(f"cannot load the compiled code of {compiled.digest}: {cause}") from error
+            self._modules[compiled.digest] = module
+            self._inodes[module] = inode
+        return module
+
+    def container(
+        self,
+        module: Module,
+        *,
+        env: bytes = b"",
+        dirs: Sequence[tuple[int, str, bool]] = (),
+        devices: Sequence[tuple[int, str, str]] = (),
+        instance_memory: int = 256 * 2**20,
+        memory_limit: int | None = None,
+        cpu_limit: float | None = None,
+        timeout: float | None = 30.0,
+        max_queue: int = 1024,
+        max_running: int = 64,
+        max_stdout: int = 64 * 2**20,
+        max_stderr: int = 64 * 2**10,
+        outbound: outbound.Client | None = None,
+        max_responses: int | None = None,
+        stdio: tuple[int, int, int] | None = None,
+        ledger_row: int = 0,
+    ) -> Container:
+        """A queue and its accounts. Descriptors are duplicated, so the caller still owns them.
+
+        `dirs` are (descriptor, guest path, read-only) and `devices` (descriptor, guest path, permissions).
+        `instance_memory` bounds one instance and `memory_limit` the sum of the live ones. With `stdio`, the
+        guest's streams are those descriptors and not memory.
+        """
+        try:
+            for descriptor, _, _ in devices:
+                os.set_blocking(descriptor, False)
+            return Container(
+                module,
+                env,
+                dirs=[(fd, path, True, not read_only) for fd, path, read_only in dirs],
+                devices=[
+                    (fd, path, "r" in permissions, "w" in permissions) for fd, path, permissions in devices
+                ],
+                empty_directory=_empty_directory() if devices else -1,
+                stdio=stdio or (-1, -1, -1),
+                client=outbound,
+                instance_memory=min(instance_memory, 2**32),
+                memory_limit=min(memory_limit or 0, 2**60),
+                ledger_row=ledger_row,
+                cpu_limit=cpu_limit or 0,
+                timeout=timeout or 0,
+                max_queue=max_queue,
+                max_running=max_running,
+                max_responses=MAX_OPEN_RESPONSES
+                if max_responses is None
+                else min(max_responses, MAX_OPEN_RESPONSES),
+                max_stdout=max_stdout,
+                max_stderr=max_stderr,
+            )
+        except (_native.Error, OSError) as error:
+            raise WagidError(f"cannot prepare the container: {error}") from error
+
+    def cancel(self, run: int) -> None:
+        """Ends a run, queued or live. Its `done` still comes."""
+        self._native.cancel(run)
+
+    async def run(
+        self, container: Container, entry: bytes, argv: bytes, env: bytes = b"", stdin: bytes = b""
+    ) -> Result:
+        """Submits a run and waits for it. Cancelling the wait ends the run."""
+        future: asyncio.Future[Result] = self._loop.create_future()
+
+        def done(outcome: int, code: int, stdout: bytes, stderr: bytes, detail: str) -> None:
+            if not future.done():
+                future.set_result(Result(Outcome(outcome), code, stdout, stderr, detail))
+
+        run = container.submit(done, entry, argv, env, stdin)
+        if not run:
+            return Result(Outcome.BUSY, 0, b"", b"", "the queue is full")
+        try:
+            return await future
+        except asyncio.CancelledError:
+            self.cancel(run)
+            raise
+
+    def close(self) -> None:
+        """Ends every run, calls their `done`, and stops the threads."""
+        self._loop.remove_reader(self._native.fileno())
+        self._native.stop()
+        self._native.dispatch(self._on_request, self._on_end)
+
+    def _on_request(self, run: int, client: outbound.Client | None, *parts: bytes) -> None:
+        async def send() -> None:
+            self._native.answer(run, *await outbound.exchange(client, *parts))
+
+        self._requests[run] = self._loop.create_task(send())
+
+    def _on_end(self, run: int) -> None:
+        if task := self._requests.pop(run, None):
+            task.cancel()
+
+
+@functools.cache
+def _empty_directory() -> int:
+    """A directory that has been removed, and so stays empty."""
+    with tempfile.TemporaryDirectory() as path:
+        os.chmod(path, 0o555)
+        return os.open(path, os.O_RDONLY | os.O_DIRECTORY)
