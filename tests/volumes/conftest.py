@@ -5,7 +5,10 @@ import pytest
 
 from tests.support.volumes import Bench, files_guest
 from wagid.config.gateway import GatewaySettings
+from wagid.gateway.pool import Gateway
+from wagid.gateway.specs import Guest
 from wagid.host import paths
+from wagid.wasm.cache import CompileCache
 
 
 @pytest.fixture
@@ -26,11 +29,6 @@ def compiled_dir(tmp_path_factory):
 @pytest.fixture
 async def guest(compiled_dir):
     """`await guest(mounts, "read:/a", ...)`: the lines of files.c, run by a real, unprivileged worker."""
-    from wagid.gateway.pool import Gateway
-    from wagid.wasm.cache import CompileCache
-
-    from wagid.gateway.specs import Guest
-
     cache, gateway = CompileCache(compiled_dir), Gateway(GatewaySettings(workers=1))
 
     async def run(mounts, *actions, module=None):
