@@ -64,6 +64,10 @@ class Pod:
         return self.init_containers + self.containers
 
     @property
+    def images(self) -> list[str]:
+        return [container["image"] for container in self.all_containers]
+
+    @property
     def grace_period(self) -> float:
         """Seconds that its containers are given to stop."""
         default = self.spec.get("terminationGracePeriodSeconds", 30)

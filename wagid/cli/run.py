@@ -1,6 +1,7 @@
 """`wagid run`: the node daemon."""
 
 import argparse
+import asyncio
 import functools
 import logging
 import os
@@ -21,8 +22,6 @@ def main(arguments: argparse.Namespace) -> int:
     load = functools.partial(loading.load, arguments)
     config = load()
 
-    import uvloop
-
     from wagid.daemon.main import Daemon, Ending
     from wagid.logs import daemon as daemon_log
 
@@ -30,7 +29,8 @@ def main(arguments: argparse.Namespace) -> int:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # Each pod holds a few descriptors.
     os.umask(0o022)
-    ending = uvloop.run(Daemon(config, load).run())
+    # Not uvloop, which cannot carry the netlink sockets of pyroute2.
+    ending = asyncio.run(Daemon(config, load).run())
     logging.shutdown()
     if ending is Ending.EXEC:
         store.reexec()

@@ -28,6 +28,16 @@ def also(field: FieldInfo) -> Also:
     return next((item for item in field.metadata if isinstance(item, Also)), Also())
 
 
+def default_text(field: FieldInfo) -> str:
+    """A default as a user would type it. One that depends on the host is told in the description."""
+    default = None if field.default_factory else field.default
+    if isinstance(default, bool):
+        return str(default).lower()
+    if isinstance(default, dict):
+        return ",".join(f"{key}={value}" for key, value in default.items())
+    return ",".join(map(str, default)) if isinstance(default, list | tuple) else str(default or "")
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
     """Add `--config` and a flag for each setting."""
     parser.add_argument(
@@ -39,7 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             options = {"nargs": "?", "const": True, "metavar": "BOOL"}
         elif get_origin(field.annotation) in (tuple, dict):
             options["action"] = "append"
-        default = "" if field.default_factory or not field.default else f" (default: {field.default})"
+        default = f" (default: {text})" if (text := default_text(field)) else ""
         parser.add_argument(
             flag(name),
             *also(field).flags,

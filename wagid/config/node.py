@@ -1,11 +1,12 @@
 """Settings that every part of the node shares."""
 
+import ipaddress
 import os
 import socket
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from wagid.config.fields import Also, Location, Names, Reloadable, Seconds, Settings, default_dir
 
@@ -54,7 +55,7 @@ class NodeSettings(Settings):
         default_factory=lambda: default_dir("/etc/wagid/hooks", "CONFIG", "hooks"),
         description="Drop-in hooks (default: /etc/wagid/hooks)",
     )
-    hook_timeout: Seconds = Field(10, gt=0, description="How long a hook may take to load or to answer")
+    hook_timeout: Seconds = Field("10s", gt=0, description="How long a hook may take to load or to answer")
     runtime: str = Field("wasm", description="The runtime that shapes the Node and runs pods by default")
     runtime_config: Location | None = Field(None, description="That runtime's own configuration file")
     node_arch: str = Field(
@@ -64,6 +65,13 @@ class NodeSettings(Settings):
         1000, ge=1, description="How many pods the node takes"
     )
     backoff_first: Annotated[Seconds, Reloadable] = Field(
-        10, gt=0, description="First delay after a crash or a failed pull; it doubles each time"
+        "10s", gt=0, description="First delay after a crash or a failed pull; it doubles each time"
     )
-    backoff_limit: Annotated[Seconds, Reloadable] = Field(300, gt=0, description="Longest such delay")
+    backoff_limit: Annotated[Seconds, Reloadable] = Field("5m", gt=0, description="Longest such delay")
+
+    @field_validator("node_ip", "addr")
+    @classmethod
+    def _addresses(cls, value: str | tuple[str, ...]) -> str | tuple[str, ...]:
+        for address in [value] if isinstance(value, str) else value:
+            ipaddress.ip_address(address)
+        return value

@@ -39,6 +39,7 @@ class Gate:
             await self._open.wait()
             runtime = await parts.policy.runtime(await parts.classes.handler(pod) or parts.config.runtime)
             await parts.policy.admit(pod)
+            record.admitted_images = pod.images
             unhonoured = await runtime.validate(pod)
         ports = parts.network.host_ports(pod) if Step.NETWORK in runtime.needs else ()
         demand = admission.demand(pod, ports)

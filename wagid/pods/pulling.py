@@ -9,7 +9,17 @@ from wagid.model import MANIFEST, Image, Json
 from wagid.pods.context import PodContext
 
 
+async def admit_changes(context: PodContext, name: str) -> None:
+    """An image can be changed after admission, and that must be no way round the hooks."""
+    pod = context.pod
+    index = pod.all_containers.index(context.spec(name))
+    if pod.images[index] != context.record.admitted_images[index]:
+        await context.parts.policy.admit(pod)
+        context.record.admitted_images = pod.images
+
+
 async def pull(context: PodContext, name: str) -> Image:
+    await admit_changes(context, name)
     spec = context.spec(name)
     reference, began = spec["image"], time.monotonic()
     policy = spec.get("imagePullPolicy") or default_policy(reference)

@@ -85,6 +85,7 @@ class PodRecord:
     pod: Pod
     start_time: float = field(default_factory=time.time)
     runtime: str = ""  # Set once the pod is admitted.
+    admitted_images: list[str] = field(default_factory=list)  # As the admission hooks last saw them.
     ips: list[str] = field(default_factory=list)
     set_up: bool = False
     reason: str = ""  # Why the pod is held, or why it failed.

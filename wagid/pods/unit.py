@@ -119,10 +119,13 @@ class Unit:
         self._context.changed()
 
     async def _pull(self) -> Signal:
-        for name in self._names if self._context.needs(Step.IMAGES) else ():
+        for name in self._names:
             try:
-                fetch = pulling.restore if self._resuming else pulling.pull
-                self._images[name] = await fetch(self._context, name)
+                if self._context.needs(Step.IMAGES):
+                    fetch = pulling.restore if self._resuming else pulling.pull
+                    self._images[name] = await fetch(self._context, name)
+                elif not self._resuming:
+                    await pulling.admit_changes(self._context, name)
             except Exception as error:
                 message = f'Failed to pull image "{self._context.spec(name)["image"]}": {explain(error)}'
                 self._context.warning("Failed", message, name)

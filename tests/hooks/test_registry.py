@@ -1,0 +1,187 @@
+"""Loading drop-in hooks, and what a broken one can and cannot do."""
+
+import asyncio
+import inspect
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.support.tools import ROOT
+from tests.support.waiting import eventually
+from wagid import hookspecs
+from wagid.config import Config
+from wagid.errors import Refused, WagidError
+from wagid.hooks.registry import Hooks
+from wagid.hookspecs import Pod, Runtime
+
+HEAD = "import sys, threading\nfrom wagid.hookspecs import *\n"
+DENY = "@hookimpl\ndef wagid_admit_pod(pod):\n    return 'no'\n"
+
+
+def pod_with(image):
+    return Pod(
+        {"metadata": {"name": "p", "namespace": "n", "uid": "u"}, "spec": {"containers": [{"image": image}]}}
+    )
+
+
+POD = pod_with("app")
+
+
+@pytest.fixture
+async def hooks(tmp_path):
+    loaded = Hooks(Config(hooks_dir=tmp_path, hook_timeout=2))
+    await loaded.load()
+    tasks = [asyncio.create_task(work()) for work in (loaded.follow, loaded.deliver_events)]
+
+    async def drop(name, text, mode=0o644):
+        changed = asyncio.Event()
+        loaded.on_change.append(changed.set)
+        if text is None:
+            (tmp_path / name).unlink()
+        else:
+            (tmp_path / ".new").write_text(HEAD + text)
+            (tmp_path / ".new").chmod(mode)
+            (tmp_path / ".new").rename(tmp_path / name)
+        await changed.wait()
+
+    loaded.drop = drop
+    yield loaded
+    for task in tasks:
+        task.cancel()
+    loaded.close()
+
+
+BROKEN = [
+    ("def f(:\n", "SyntaxError"),
+    ("import no_such_module\n", r"ModuleNotFoundError.*policy\.py, line 3"),
+    ("sys.exit(1)\n", "SystemExit"),
+    ("threading.Event().wait(30)\n", "did not return within 2s"),
+    ("@hookimpl\ndef wagid_admit_pod(pods): ...\n", "wagid_admit_pod.*'pods'"),
+    ("@hookimpl\ndef wagid_admit(pod): ...\n", "unknown hook 'wagid_admit'"),
+    ("def wagid_admit_pod(pod): ...\n", "lacks the @hookimpl decorator"),
+    ("@hookimpl\nasync def wagid_admit_pod(pod): ...\n", "not async"),
+    ("@hookimpl\ndef wagid_runtimes(): return [1]\n", "must return Runtime objects"),
+]
+
+
+@pytest.mark.parametrize(("text", "cause"), BROKEN)
+async def test_a_file_that_never_loaded_holds_pods_until_it_is_removed(hooks, text, cause):
+    await hooks.drop("policy.py", text)
+    (problem,) = hooks.problems()
+    assert "policy.py" in problem
+    assert re.search(cause, problem)
+    with pytest.raises(WagidError, match="new pods wait") as held:
+        await hooks.admit(POD)
+    assert not isinstance(held.value, Refused)
+    await hooks.drop("policy.py", None)
+    await hooks.admit(POD)
+    assert hooks.problems() == []
+
+
+async def test_a_broken_edit_keeps_the_last_good_version(hooks):
+    await hooks.drop("policy.py", DENY)
+    await hooks.drop("policy.py", "oops")
+    with pytest.raises(Refused, match=r"policy\.py: no"):
+        await hooks.admit(POD)
+    assert "last good version" in hooks.problems()[0]
+    await hooks.drop("policy.py", "")
+    await hooks.admit(POD)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("sys.exit()", "SystemExit"),
+        ("raise TimeoutError", "raised TimeoutError"),
+        ("threading.Event().wait(30)", "did not return"),
+        ("return False", "a string or None"),
+    ],
+)
+async def test_admission_fails_closed(hooks, body, cause):
+    await hooks.drop("policy.py", f"@hookimpl\ndef wagid_admit_pod():\n    {body}\n")
+    for _ in range(2):
+        with pytest.raises(Refused, match=cause):
+            await hooks.admit(POD)
+    assert cause in hooks.problems()[0]
+
+
+@pytest.mark.parametrize("mode", [0o664, 0o646])
+async def test_a_file_that_others_can_write_is_not_run(hooks, tmp_path, mode):
+    await hooks.drop("policy.py", f"open({str(tmp_path / 'ran')!r}, 'w')", mode)
+    assert "writable by others" in hooks.problems()[0]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.root
+async def test_another_users_file_is_not_run(hooks, tmp_path):
+    await hooks.drop("policy.py", "")
+    os.chown(tmp_path / "policy.py", 12345, 0)
+    assert "belongs to user 12345" in (await eventually(hooks.problems))[0]
+
+
+async def test_packages_and_entry_points(tmp_path, monkeypatch):
+    package, site = tmp_path / "hooks" / "policy", tmp_path / "site"
+    for directory in (package, site / "extra-1.dist-info"):
+        directory.mkdir(parents=True)
+    (package / "__init__.py").write_text("from .rules import wagid_admit_pod\n")
+    (package / "rules.py").write_text(HEAD + DENY)
+    (package.parent / "policy.py~").write_text("oops")
+    (site / "extra-1.dist-info" / "METADATA").write_text("Name: extra\nVersion: 1\n")
+    (site / "extra-1.dist-info" / "entry_points.txt").write_text("[wagid]\nextra = echo_runtime\n")
+    shutil.copy(ROOT / "hooks" / "echo_runtime.py", site)
+    monkeypatch.syspath_prepend(site)
+    hooks = Hooks(Config(hooks_dir=package.parent))
+    await hooks.load()
+    assert (hooks.problems(), hooks.runtime("echo").name, hooks.runtime("wagi").name) == ([], "echo", "wasm")
+    with pytest.raises(Refused, match="policy: no"):
+        await hooks.admit(POD)
+    hooks.close()
+
+
+async def test_events_arrive_in_order_and_cannot_change_the_pod(hooks, tmp_path):
+    heard = tmp_path / "heard"
+    await hooks.drop(
+        "listener.py",
+        f"""
+@hookimpl
+def wagid_pod_event(pod, type, reason, message):
+    pod.spec.clear()
+    assert reason != "Bad"
+    with open({str(heard)!r}, "a") as file:
+        print(pod, type, reason, message, file=file)
+""",
+    )
+    for reason in ("One", "Bad", "Two"):
+        hooks.pod_event(POD, "Normal", reason, "text", None)
+    await eventually(
+        lambda: heard.exists() and heard.read_text() == "n/p Normal One text\nn/p Normal Two text\n"
+    )
+    assert POD.containers
+    assert "AssertionError" in hooks.problems()[0]
+
+
+async def test_the_registry_example(hooks):
+    await hooks.drop("allowed.py", (ROOT / "hooks" / "allowed_registries.py").read_text())
+    await hooks.admit(pod_with("registry.example.com/app:v1"))
+    for image in ("registry.example.com.other.example/app", "app", "file:/app.wasm"):
+        with pytest.raises(Refused, match="is not from"):
+            await hooks.admit(pod_with(image))
+
+
+@pytest.mark.parametrize("name", [name for name in vars(hookspecs) if name.startswith("wagid_")])
+def test_every_hook_is_documented_and_tested(name):
+    arguments = ", ".join(inspect.signature(getattr(hookspecs, name)).parameters)
+    assert f"### `{name}({arguments})`" in (ROOT / "docs" / "hooks.md").read_text()
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert f"def {name}(" in tests
+
+
+def test_every_example_is_tested_and_every_runtime_method_documented():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert [path.name for path in (ROOT / "hooks").glob("*.py") if path.name not in tests] == []
+    manual = (ROOT / "docs" / "hooks.md").read_text()
+    methods = [name for name, value in vars(Runtime).items() if inspect.iscoroutinefunction(value)]
+    assert [name for name in methods if f"`{name}(" not in manual] == []

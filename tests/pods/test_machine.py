@@ -1,0 +1,232 @@
+"""The state machine on parts in memory: the tables, any order of events, and orders that are hard to stage."""
+
+import asyncio
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.pods.fakes import World, make_pod
+from tests.support.waiting import eventually
+from wagid.backoff import Backoff
+from wagid.pods import attempt, machine, states, status, unit
+from wagid.pods.states import PodState, UnitState
+
+DELETED = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
+
+
+@pytest.fixture(autouse=True)
+def hurried(monkeypatch):
+    for module in (machine, unit):
+        monkeypatch.setattr(module, "setup_backoff", lambda: Backoff(0.001, 0.002))
+    monkeypatch.setattr(attempt, "OVERDUE_SECONDS", 0.01)
+
+
+@pytest.fixture
+async def world():
+    made = World()
+    made.boot()
+    yield made
+    await made.manager.close()
+
+
+def status_of(world, uid="u1"):
+    return world.manager.get(uid).status()
+
+
+def reachable(table, start, without=None):
+    seen, edge = set(), {start}
+    while edge:
+        seen |= edge
+        edge = {to for state in edge for to in table.get(state, {}).values()} - seen - {without}
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("table", "first", "last"),
+    [
+        (states.POD_TABLE, PodState.REGISTERED, PodState.TERMINATED),
+        (states.UNIT_TABLE, UnitState.IMAGE_PULL, UnitState.ENDED),
+    ],
+)
+def test_every_state_is_reached_and_leads_to_the_end(table, first, last):
+    assert reachable(table, first) == set(type(first))
+    assert all(last in reachable(table, state) for state in table)
+
+
+@pytest.mark.parametrize("needed", [PodState.STOPPING, PodState.RELEASING])
+def test_no_way_to_the_end_skips_clean_up(needed):
+    assert PodState.TERMINATED not in reachable(states.POD_TABLE, PodState.REGISTERED, without=needed)
+
+
+CALLS = ["admit", "devices", "network", "volumes", "pull", "mounts", "runtime", "checkpoint", "run", "stop"]
+CALLS += [f"free {part}" for part in ("devices", "network", "volumes", "runtime")]
+EVENTS = st.one_of(
+    st.tuples(st.sampled_from(["fail", "hang", "mend"]), st.sampled_from(CALLS)),
+    st.tuples(st.sampled_from(["succeed", "crash"]), st.sampled_from("abis")),
+    st.tuples(st.just("succeed"), st.just("i")),
+    st.tuples(
+        st.sampled_from(["image", "label", "delete", "evict", "restart"]), st.sampled_from(["v1", "v2"])
+    ),
+)
+
+
+@settings(max_examples=250)
+@given(
+    st.lists(st.tuples(EVENTS, st.sampled_from([0, 1, 3, 10, 60])), max_size=25),
+    st.sampled_from(["Always", "OnFailure", "Never"]),
+    st.booleans(),
+)
+def test_any_order_of_events_ends_with_everything_released(script, policy, whole_pod):
+    async def play():
+        world, errors = World(), []
+        asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+        world.whole_pod = whole_pod
+        shape = {"apps": "ab", "inits": "i", "sidecars": "s", "restartPolicy": policy, "metadata": {}}
+        shape["terminationGracePeriodSeconds"] = 0
+        world.boot().put(make_pod(**shape))
+        for (event, subject), turns in script:
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            await happen(world, shape, event, subject)
+            world.manager.put(make_pod(**shape))
+        world.failing.clear()
+        world.hanging.clear()
+        world.manager.remove("u1")
+        await eventually(lambda: not world.manager.views(), lambda: world.manager.get("u1").machine.state, 10)
+        assert (world.held, world.live, world.disk, errors) == (set(), {}, {}, [])
+        assert len(set(world.started)) == len(world.started)
+        await eventually(lambda: asyncio.all_tasks() == {asyncio.current_task()}, asyncio.all_tasks, 10)
+        return world
+
+    world = asyncio.run(play())
+    if policy == "Never" and not whole_pod and all(event != "image" for (event, _), _ in script):
+        assert not [launch for launch in world.started if not launch.endswith("-0") and "u1-0-" not in launch]
+
+
+async def happen(world, shape, event, subject):
+    if event in ("fail", "hang"):
+        (world.failing if event == "fail" else world.hanging).add(subject)
+    elif event == "mend":
+        world.failing.discard(subject)
+        world.hanging.discard(subject)
+    elif event in ("succeed", "crash"):
+        world.exit(subject, int(event == "crash"))
+    elif event == "image":
+        shape["image"] = subject
+    elif event in ("label", "delete"):
+        shape["metadata"] = {
+            **shape["metadata"],
+            **({"labels": {"v": subject}} if event == "label" else DELETED),
+        }
+    elif event == "evict":
+        world.manager.evict("u1", "too big")
+    else:
+        await world.restart()
+
+
+async def test_init_containers_run_in_order_and_sidecars_stop_last(world):
+    world.manager.put(make_pod(apps="a", inits="ij", sidecars="st", restartPolicy="Never"))
+    for running, next_to_end in ((["s", "t", "i"], "i"), (["s", "t", "j"], "j"), (["s", "t", "a"], "a")):
+        await eventually(lambda: world.running() == running, world.running)  # noqa: B023
+        world.exit(next_to_end, 0)
+    await eventually(lambda: status_of(world)["phase"] == "Succeeded")
+    stopped = [message for reason, message in world.events if reason == "Killing"]
+    assert stopped == ["Stopping container t", "Stopping container s"]
+
+
+async def test_a_finished_container_does_not_run_again_after_a_restart(world):
+    world.manager.put(make_pod(apps="ab", inits="i", restartPolicy="OnFailure"))
+    await eventually(lambda: world.exit("i", 0))
+    await eventually(lambda: world.exit("a", 0))
+    await eventually(lambda: world.running() == ["b"])
+    await world.restart()
+    await eventually(lambda: world.running() == ["b"])
+    assert world.started == ["u1-0-0", "u1-1-0", "u1-2-0"]
+    assert world.live["u1-2-0"][0].resumed
+
+
+async def test_without_a_checkpoint_the_api_servers_status_tells_what_has_run(world):
+    pod = make_pod(apps="ab", restartPolicy="OnFailure")
+    world.manager.put(pod)
+    await eventually(lambda: world.exit("a", 0))
+    await eventually(lambda: "terminated" in status_of(world)["containerStatuses"][0]["state"])
+    pod.raw["status"] = status_of(world)
+    await world.manager.close()
+    world.disk.clear()
+    world.boot().put(pod)
+    await eventually(lambda: world.running() == ["b"])
+    assert world.started == ["u1-0-0", "u1-1-0"]
+
+
+async def test_nothing_runs_until_its_checkpoint_is_written(world):
+    world.failing.add("checkpoint")
+    world.manager.put(make_pod())
+    await eventually(lambda: world.events.count(("Failed", "Error: checkpoint failed")) > 2)
+    assert world.started == []
+    world.failing.clear()
+    await eventually(lambda: status.is_ready(status_of(world)))
+    assert world.started == ["u1-0-0"]
+
+
+async def test_the_old_image_runs_on_while_the_new_one_cannot_be_pulled(world):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    world.failing.add("pull")
+    world.manager.put(make_pod(image="v2"))
+    await eventually(lambda: ("BackOff", 'Back-off pulling image "v2"') in world.events)
+    assert status.is_ready(status_of(world))
+    world.failing.clear()
+    await eventually(lambda: "u1-0-1" in world.live)
+    (container,) = status_of(world)["containerStatuses"]
+    assert (container["image"], container["restartCount"]) == ("v2", 1)
+
+
+async def test_a_runtime_that_ignores_a_stop_is_cut_off(world):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    world.hanging.add("stop")
+    world.manager.put(make_pod(metadata={**DELETED, "deletionGracePeriodSeconds": 3600}))
+    await eventually(lambda: ("Killing", "Stopping container a") in world.events)
+    world.manager.put(make_pod(metadata={**DELETED, "deletionGracePeriodSeconds": 0}))
+    await eventually(lambda: status_of(world)["phase"] == "Failed")
+    assert status_of(world)["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 137
+
+
+async def test_a_pod_ends_even_if_its_clean_up_is_still_owed(world):
+    world.manager.put(make_pod(restartPolicy="Never"))
+    world.failing.add("free volumes")
+    await eventually(lambda: world.exit("a", 0))
+    await eventually(lambda: status_of(world)["phase"] == "Succeeded")
+    assert world.held == {("volumes", "u1")}
+    await world.restart()
+    world.failing.clear()
+    await eventually(lambda: not world.held)
+
+
+async def test_a_pod_waits_for_room_that_a_leaving_pod_still_holds(world):
+    def big(uid, **more):
+        pod = make_pod(uid=uid, **more)
+        pod.containers[0]["resources"] = {"requests": {"cpu": "1500m"}}
+        return pod
+
+    world.manager.put(big("u1"))
+    await eventually(world.running)
+    world.manager.put(big("u2"))
+    await eventually(lambda: status_of(world, "u2")["phase"] == "Failed")
+    assert status_of(world, "u2")["reason"] == "OutOfcpu"
+    world.hanging.add("stop")
+    world.manager.remove("u1")
+    world.manager.put(big("u3"))
+    await eventually(lambda: ("Killing", "Stopping container a") in world.events)
+    world.hanging.clear()
+    await eventually(lambda: "u3-0-0" in world.live)
+
+
+async def test_a_whole_pod_restarts_as_one(world):
+    world.whole_pod = True
+    (await world.restart()).put(make_pod(apps="ab", restartPolicy="OnFailure"))
+    await eventually(lambda: world.exit("a", 2))
+    await eventually(lambda: "u1-p-1" in world.live and world.exit("a", 0))
+    await eventually(lambda: status_of(world)["phase"] == "Succeeded")
+    assert [item["restartCount"] for item in status_of(world)["containerStatuses"]] == [1, 1]

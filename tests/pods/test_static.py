@@ -1,0 +1,103 @@
+"""Reading the manifests directory."""
+
+import json
+
+import pytest
+import yaml
+
+from wagid.pods import static
+
+CLEAN = """\
+apiVersion: v1
+kind: Pod
+metadata:
+  name: hello
+  annotations: {since: 2024-01-02, note: "grüße"}
+spec:
+  containers:
+  - name: main
+    image: file:hello.wat
+    resources:
+    ports: [{containerPort: 80}]
+"""
+
+
+def scan(directory, **files):
+    for name, content in files.items():
+        (directory / f"{name}.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return static.scan(directory, "node")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        f"---\n# nothing\n---\n{CLEAN}---\n\n",
+        json.dumps(yaml.safe_load(CLEAN), default=str, indent="\t"),
+        json.dumps({"kind": "List", "items": [yaml.safe_load(CLEAN)]}, default=str),
+    ],
+)
+def test_files_as_people_save_them_give_the_same_pod(tmp_path, saved):
+    (clean,) = scan(tmp_path, pod=CLEAN).pods
+    found = scan(tmp_path, pod=saved)
+    assert (found.pods, found.problems) == ([clean], [])
+
+
+def test_several_documents_and_editors_leftovers(tmp_path):
+    for leftover in (".pod.yaml.swp", "pod.yaml~", "#pod.yaml#", "pod.yaml.dpkg-old", "pod.yaml.rpmnew"):
+        (tmp_path / leftover).write_text("\0{")
+    (tmp_path / "4913").touch()
+    found = scan(tmp_path, pod=f"{CLEAN}---\n{CLEAN.replace('name: hello', 'name: second')}")
+    assert ([pod.name for pod in found.pods], found.problems) == (["hello", "second"], [])
+
+
+def test_in_a_cluster_the_name_ends_in_the_nodes(tmp_path):
+    scan(tmp_path, pod=CLEAN)
+    assert [pod.name for pod in static.scan(tmp_path, "node", joined=True).pods] == ["hello-node"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "containerPort: 80",
+            "containerPort: http",
+            "spec.containers[0].ports[0].containerPort: Input should be a",
+        ),
+        (
+            "resources:",
+            "env: [{name: A, value: 1}]",
+            "spec.containers[0].env[0].value: must be text; put it in quotes",
+        ),
+        ("resources:", "resources: {limits: {memory: 1GB}}", "limits.memory: '1GB' is not a quantity"),
+        (
+            "resources:",
+            "envFrom: [{secretRef: {name: s}}]",
+            "secretRef: a static pod cannot refer to API objects",
+        ),
+        ("resources:", "volumeMounts: [{name: v, mountPath: /v}]", "there is no volume 'v'"),
+        ("resources:", "name: twice", "line 10: 'name' is given twice"),
+        ("name: hello", "name: ../up", "metadata.name: is not a valid name"),
+        ("kind: Pod", "kind: Deployment", "only a Pod can be static"),
+        ("spec:", "spec: [", "line "),
+        ("resources:", "x: &x [*x]", "nested deeper"),
+    ],
+)
+def test_a_broken_edit_is_named_and_keeps_the_last_good_pod(tmp_path, old, new, message):
+    before = scan(tmp_path, pod=CLEAN).pods
+    (tmp_path / "pod.yaml").write_text(CLEAN.replace(old, new))
+    found = static.scan(tmp_path, "node", before=before)
+    assert found.pods == before
+    (problem,) = found.problems
+    assert problem.startswith(f"{tmp_path}/pod.yaml: ")
+    assert message in problem
+
+
+def test_one_name_in_two_files(tmp_path):
+    found = scan(tmp_path, a=CLEAN, b=CLEAN.replace("80", "81"))
+    assert len(found.pods) == 1
+    assert found.problems == [
+        f"{tmp_path}/b.yaml: pod default/hello is skipped, since {tmp_path}/a.yaml has it too"
+    ]

@@ -1,0 +1,140 @@
+"""What the Wasm runtime makes of a pod's fields and annotations."""
+
+import json
+
+import pytest
+
+from tests.pods.fakes import make_pod
+from wagid.builtin.wasm import fields, guests, roles
+from wagid.builtin.wasm.roles import DEFAULT_HOST, MODULES, Address
+from wagid.errors import Refused
+from wagid.hookspecs import Container, Image
+
+SCHEMAS = {
+    "spec": "PodSpec",
+    "spec.securityContext": "PodSecurityContext",
+    "container": "Container",
+    "container.securityContext": "SecurityContext",
+}
+
+
+def test_the_table_has_every_field_that_the_api_server_knows_and_no_other(cluster):
+    schemas = cluster.get("/openapi/v3/api/v1")["components"]["schemas"]
+
+    def properties(name):
+        return schemas[name if "." in name else f"io.k8s.api.core.v1.{name}"].get("properties", {})
+
+    for holder, name in SCHEMAS.items():
+        limited = {path.rpartition(".")[2] for path in fields.LIMITS if path.rpartition(".")[0] == holder}
+        nested = {"securityContext"} if "." not in holder else set()
+        assert set(fields.SUPPORTED[holder].split()) | limited | nested == set(properties(name))
+    for path in fields.LIMITS:
+        holder, *steps = path.removesuffix(".ephemeral-storage").split(".")
+        known = properties(SCHEMAS[holder])
+        for step in steps:
+            field = known[step].get("items", known[step])
+            known = properties(field["allOf"][0]["$ref"].rpartition("/")[2]) if "allOf" in field else {}
+
+
+@pytest.mark.parametrize("path", fields.LIMITS)
+def test_each_limited_field_is_named(path):
+    pod = make_pod()
+    holder, *steps = path.split(".")
+    target = pod.spec if holder == "spec" else pod.containers[0]
+    for step in steps[:-1]:
+        target[step] = [{}] if step in ("ports", "env") else {}
+        target = target[step][0] if step in ("ports", "env") else target[step]
+    target[steps[-1]] = "something"
+    if fields.LIMITS[path].refused:
+        with pytest.raises(Refused, match=f"{'.'.join(steps)} is not supported"):
+            fields.check(pod)
+    else:
+        (note,) = fields.check(pod)
+        assert f"{'.'.join(steps)} is ignored" in note
+
+
+def test_a_restricted_pod_is_quiet_and_a_misspelt_field_is_not():
+    pod = make_pod(
+        dnsPolicy="ClusterFirst",
+        hostPID=False,
+        securityContext={"seccompProfile": {"type": "RuntimeDefault"}},
+    )
+    pod.containers[0]["securityContext"] = {"capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True}
+    assert fields.check(pod) == []
+    pod.containers[0].update(argz=[], securityContext={"runAsUser": 0})
+    assert [note.split()[0] for note in fields.check(pod)] == [
+        "spec.containers[a].securityContext.runAsUser",
+        "spec.containers[a].argz",
+    ]
+
+
+def annotated(annotations, **shape):
+    return make_pod(metadata={"annotations": annotations}, **shape)
+
+
+@pytest.mark.parametrize(
+    ("host", "ports", "address"),
+    [
+        ("[::1]:81", [80], Address(81, "::1")),
+        (None, [80, 90], Address(80)),
+        (None, [], Address(3000, "127.0.0.1")),
+    ],
+)
+def test_where_routes_are_served(host, ports, address):
+    pod = annotated({MODULES: '{"a": {"route": "/x"}}', **({DEFAULT_HOST: host} if host else {})}, apps="ab")
+    pod.containers[0]["ports"] = [{"containerPort": port} for port in ports]
+    decided = roles.roles(pod)
+    assert (decided["a"].addresses, decided["a"].route, decided["b"].addresses) == ((address,), "/x", ())
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        (MODULES, "{", "not JSON"),
+        (MODULES, "[" * 100_000, "not JSON"),
+        (MODULES, "[]", "must be a JSON object"),
+        (MODULES, '{"z": {"route": "/"}}', "no container named 'z'"),
+        (MODULES, '{"a": {}}', 'a needs a "route"'),
+        (MODULES, '{"i": {"route": "/"}}', "init container"),
+        (MODULES, '{"a": {"route": "/", "allowed_hosts": "x"}}', "a.allowed_hosts must be an array"),
+        (DEFAULT_HOST, "localhost:3000", "is not an IP:port"),
+        ("wagid/timeout", "soon", "not a duration"),
+        ("wagid/timeout", "0s", "more than 0"),
+        ("wagid/pass-authorization", "yes", "neither"),
+        (roles.MAX_CONCURRENT, "0", "from 1"),
+        (roles.ALLOWED_DOMAINS, "[1]", "must be a string"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_annotation_is_named(key, value, cause):
+    with pytest.raises(Refused) as refusal:
+        roles.roles(annotated({MODULES: '{"a": {"route": "/"}}', key: value}, inits="i"))
+    assert str(refusal.value).startswith(f"annotation {key}: ")
+    assert cause in str(refusal.value)
+
+
+def test_annotations_reach_the_containers_that_they_name():
+    modules = {
+        "b": {"route": "/b", "allowed_hosts": ["https://b.example"], "typo": 1},
+        "a": {"route": "/..."},
+    }
+    given = {MODULES: json.dumps(modules), "wagid/allowed-hosts": "x.example, y.example:8"}
+    pod = annotated({**given, "wagid/pass-authorization": "b", "wagid/timout": "1s"}, apps="ab")
+    a, b = roles.roles(pod).values()
+    assert (b.order < a.order, a.pass_authorization, b.pass_authorization) == (True, False, True)
+    assert (a.allowed_hosts, b.allowed_hosts[2:]) == (("x.example", "y.example:8"), ("https://b.example",))
+    assert [note.split()[-4] for note in roles.ignored(pod)] == ["wagid/timout", "b.typo"]
+
+
+@pytest.mark.parametrize(
+    ("command", "args", "argv"),
+    [((), (), "entry cmd"), ((), ("x",), "entry x"), (("c",), (), "c"), (("c",), ("x",), "c x")],
+)
+def test_command_and_args_override_the_images(command, args, argv):
+    image = Image("r", "d", "i", None, "m", entrypoint=("entry",), cmd=("cmd",))
+    container = Container("a", "app", {}, command, args, image=image)
+    assert guests.words(container) == tuple(argv.split())
+    program = argv.split()[0]
+    assert (
+        guests.exec_argv(container, ["-v"]) == guests.exec_argv(container, [program, "-v"]) == (program, "-v")
+    )
