@@ -1,0 +1,96 @@
+"""WASI commands, each in a process of its own."""
+
+import asyncio
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+
+from tests.support.gateway import process_status
+from tests.support.waiting import until
+from wagid.host import users
+from wagid.model import DeviceNode, Mount
+
+
+def command_pids():
+    children = " ".join(path.read_text() for path in Path("/proc/self/task").glob("*/children")).split()
+    return [int(pid) for pid in children if b"command_worker" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+
+
+async def ignore(stream, data):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("args", "fields", "code", "reason"),
+    [
+        (["exit", "0"], {}, 0, "Completed"),
+        (["exit", "3"], {}, 3, "Error"),
+        (["trap"], {}, 134, "Error"),
+        (["grow", "64"], {"memory_limit": 16 << 20}, 137, "OOMKilled"),
+        (["spin"], {"timeout": 0.1}, 124, "DeadlineExceeded"),
+        ([], {"mounts": [Mount(Path("/no/such/directory"), "/data")]}, 128, "StartError"),
+    ],
+)
+def test_endings(rig, args, fields, code, reason):
+    ending, _ = rig.command(*args, **fields)
+    assert (ending.code, ending.reason) == (code, reason)
+    assert command_pids() == []
+
+
+def test_streams(rig):
+    body = random.Random(2).randbytes(3_000_000)
+
+    async def stdin():
+        yield body[:10]
+        yield body[10:]
+
+    assert rig.command("both", stdin=stdin(), env={"A": "b"})[1] == {"stdout": b"A=b\n" + body, "stderr": b""}
+    assert rig.command("log", "1", stdin=stdin())[1] == {"stdout": b"", "stderr": b"line 0\n"}
+    assert rig.command("echo")[1]["stdout"] == b""
+
+
+def test_a_device_is_handed_over(rig, scratch):
+    os.mkfifo(scratch / "fifo", 0o600)
+    with open(scratch / "fifo", "r+b", buffering=0) as fifo:
+        fifo.write(bytes(60000))
+        devices = [DeviceNode(scratch / "fifo", "/dev/sensor", "r")]
+        ending, output = rig.command("cat", "/dev/sensor", devices=devices, timeout=0.5)
+    assert ending.reason == "DeadlineExceeded"
+    assert len(output["stdout"]) > 50000
+
+
+def test_a_slow_reader_holds_the_command_back_and_cancelling_kills_it(rig):
+    started, guest = [], rig.guest()
+
+    async def stall(stream, data):
+        started.append("wrote")
+        await asyncio.Event().wait()
+
+    running = rig.begin(
+        rig.gateway.run_command(
+            guest, ["probe", "write", "-1"], write=stall, on_start=lambda: started.append("began")
+        )
+    )
+    until(lambda: sorted(started) == ["began", "wrote"])
+    rig.until_running(guest)
+    status = process_status(*command_pids())
+    assert int(status["VmRSS"].split()[0]) < 200_000
+    assert int(status["Uid"].split()[0]) == (users.worker().uid if users.worker() else os.getuid())
+    running.cancel()
+    until(lambda: not command_pids() and not rig.usage(guest).memory_bytes)
+    rig.run(rig.gateway.retire(guest.id, 0))
+    assert rig.usage(guest) is None
+
+
+def test_a_killed_command_says_so(rig):
+    guest = rig.guest()
+    running = rig.begin(rig.gateway.run_command(guest, ["probe", "spin"], write=ignore))
+    until(lambda: (usage := rig.usage(guest)) and usage.cpu_seconds > 0)
+    os.kill(*command_pids(), signal.SIGKILL)
+    ending = running.result(60)
+    assert (ending.code, ending.reason) == (137, "Error")
+    assert "killed by signal 9" in ending.message
+    assert rig.usage(guest).cpu_seconds > 0

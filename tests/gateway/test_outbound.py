@@ -1,0 +1,208 @@
+"""Outbound HTTP, against servers on loopback. Other addresses meet only the decision functions."""
+
+import contextlib
+import http.server
+import socketserver
+import ssl
+import threading
+
+import dns.message
+import dns.rcode
+import dns.rrset
+import pytest
+
+from tests.support.gateway import Rig
+from tests.support.ports import free_port
+from wagid.errors import WagidError
+from wagid.gateway import policy, resolver
+from wagid.gateway.specs import Outbound
+
+
+class Mock(http.server.BaseHTTPRequestHandler):
+    def answer(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        self.server.seen.append(self.path)
+        _, action, rest = (self.path + "/").split("/", 2)
+        if action == "hang":
+            self.rfile.read()
+        elif action.isdigit():
+            self.wfile.write(f"HTTP/1.1 {action} X\r\nLocation: {rest[:-1] or self.path}\r\n\r\n".encode())
+        elif action == "endless":
+            with contextlib.suppress(OSError):
+                self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + bytes(8 << 20))
+        elif action == "short":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nabc")
+        elif action == "chunked":
+            self.wfile.write(
+                b"HTTP/1.1 103 Early\r\n\r\nHTTP/1.1 404 X\r\nTransfer-Encoding: chunked\r\n\r\n"
+            )
+            self.wfile.write(b"2\r\nab\r\n1\r\nc\r\n0\r\n\r\n")
+        else:
+            told = f"{self.command} {self.headers['authorization']} {self.headers['x-mine']} {body.decode()}"
+            self.wfile.write(f"HTTP/1.0 200 OK\r\n\r\n{told}".encode())
+
+    do_GET = do_POST = answer
+
+
+class Names(socketserver.BaseRequestHandler):
+    def handle(self):
+        query = dns.message.from_wire(self.request[0])
+        response, question = dns.message.make_response(query), query.question[0]
+        if question.name.to_text() != "api.shop.svc.cluster.local.":
+            response.set_rcode(dns.rcode.NXDOMAIN)
+        elif question.rdtype == 1:
+            response.answer.append(dns.rrset.from_text(question.name, 5, "IN", "A", "127.0.0.1"))
+        self.request[1].sendto(response.to_wire(), self.client_address)
+
+
+@contextlib.contextmanager
+def running(server):
+    server.seen, server.port = [], server.server_address[1]
+    server.url = f"http://127.0.0.1:{server.port}"
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def mock():
+    with running(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mock)) as server:
+        yield server
+
+
+other = mock
+
+
+@pytest.fixture(scope="module")
+def rig(probe):
+    with Rig(probe, max_response_body="1Mi") as rig:
+        yield rig
+
+
+def fetch(site, url, method="GET"):
+    return site.request(f"/?fetch&{url}&{method}").body.decode()
+
+
+def test_denied_unless_listed(rig, mock):
+    for hosts in ([], ["example.test"], [f"127.0.0.1:{mock.port + 1}"]):
+        site = rig.site(outbound=Outbound(hosts))
+        assert fetch(site, f"{mock.url}/path?token=secret") == "7 0 "
+        site.logged(f"outbound request to {mock.url} refused: not an allowed host")
+        assert b"secret" not in site.log
+    assert rig.command("fetch", mock.url)[1]["stdout"] == b"7 0 "
+    assert mock.seen == []
+    for entry in (mock.url, "127.0.0.1", "insecure:allow-all"):
+        assert fetch(rig.site(outbound=Outbound([entry])), mock.url, "POST") == "0 200 POST secret 1 payload"
+    assert (
+        rig.command("fetch", mock.url, outbound=Outbound([mock.url]))[1]["stdout"] == b"0 200 GET secret 1 "
+    )
+
+
+def test_each_redirect_is_checked(rig, mock, other):
+    one, both = rig.site(outbound=Outbound([mock.url])), rig.site(outbound=Outbound([mock.url, other.url]))
+    assert fetch(one, f"{mock.url}/302/{other.url}") == "7 0 "
+    assert other.seen == []
+    assert fetch(one, f"{mock.url}/303//here", "POST") == "0 200 GET secret 1 "
+    assert fetch(both, f"{mock.url}/307/{other.url}", "POST") == "0 200 POST None 1 payload"
+    assert fetch(one, f"{mock.url}/302") == "11 0 "
+    assert mock.seen.count("/302") == 11
+
+
+def test_bad_urls_and_servers(rig, mock):
+    site = rig.site(outbound=Outbound(["127.0.0.1"]))
+    assert fetch(site, f"{mock.url}/chunked") == "0 404 abc"
+    assert [fetch(site, url) for url in ("nonsense", "ftp://127.0.0.1/", "http://")] == ["10 0 "] * 3
+    for url, cause in [
+        (f"{mock.url}/endless", "maxResponseBody"),
+        (f"{mock.url}/short", "before its answer was complete"),
+        (f"http://127.0.0.1:{free_port()}", "refused"),
+    ]:
+        assert fetch(site, url) == "11 0 "
+        site.logged(cause)
+
+
+def test_it_ends_with_the_deadline(rig, mock):
+    site = rig.site(outbound=Outbound([mock.url]), timeout=0.5)
+    assert site.request(f"/?fetch&{mock.url}/hang").status == 504
+
+
+def test_the_nodes_policy_outranks_the_list(rig, mock):
+    site = rig.site(outbound=Outbound(["insecure:allow-all"], restricted=True))
+    for host in ("127.0.0.1", "localhost", "[::ffff:127.0.0.1]", "2130706433"):
+        assert fetch(site, f"http://{host}:{mock.port}") == "7 0 "
+    site.logged("is a loopback address")
+    assert mock.seen == []
+
+
+def test_cluster_names_and_an_opened_network(probe, mock):
+    search = ("shop.svc.cluster.local", "svc.cluster.local", "cluster.local")
+    with (
+        running(socketserver.UDPServer(("127.0.0.1", 0), Names)) as names,
+        Rig(probe, cluster_dns=f"127.0.0.1:{names.port}", outbound_networks="127.0.0.1/32") as rig,
+    ):
+        site = rig.site(outbound=Outbound(["insecure:allow-all"], restricted=True, dns_search=search))
+        for host in ("api", "api.shop", "api.shop.svc", "api.shop.svc.cluster.local"):
+            assert fetch(site, f"http://{host}:{mock.port}").startswith("0 200 ")
+        assert fetch(site, f"http://absent:{mock.port}") == "11 0 "
+
+
+def test_https_checks_the_certificate(probe, make_tls, tmp_path, monkeypatch):
+    tls = make_tls()
+    (tmp_path / "ca.pem").write_bytes(tls.certificate)
+    (tmp_path / "server.pem").write_bytes(tls.certificate + tls.key)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.pem")
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mock)
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    with running(server), Rig(probe) as rig:
+        site = rig.site(outbound=Outbound(["localhost", "127.0.0.1"]))
+        assert fetch(site, f"https://localhost:{server.port}/chunked") == "0 404 abc"
+        assert fetch(site, f"https://127.0.0.1:{server.port}") == "11 0 "
+        site.logged("certificate verify failed")
+
+
+@pytest.mark.parametrize(
+    ("entry", "url", "allowed"),
+    [
+        ("https://Example.test/path", "http://example.TEST.:81/other", True),
+        ("https://example.test:443", "https://example.test", True),
+        ("https://example.test:443", "http://example.test", False),
+        ("example.test:8080", "http://example.test:8080", True),
+        ("example.test", "http://sub.example.test", False),
+        ("example.test", "http://example.test@other.test", False),
+        ("[0::1]:80", "http://[::1]", True),
+        ("bücher.test", "http://xn--bcher-kva.test", True),
+    ],
+)
+def test_allow_list(entry, url, allowed):
+    assert policy.AllowList([entry]).allows(policy.parse_url(url)) == allowed
+
+
+@pytest.mark.parametrize(
+    "entry", ["*.example.test", "ftp://a", "a:port", "a:70000", "http://", "a b", "insecure:all"]
+)
+def test_bad_entries_are_named(entry):
+    with pytest.raises(WagidError) as caught:
+        policy.check_allowed_hosts(["example.test", entry])
+    assert repr(entry) in str(caught.value)
+
+
+def test_node_policy():
+    node = policy.NodePolicy(["192.0.2.7", "2001:db8::7"], ["169.254.20.10/32"])
+    closed = "127.9.9.9 ::1 0.0.0.0 :: 169.254.1.1 fe80::1%eth0 ::ffff:169.254.1.1 64:ff9b::7f00:1 224.0.0.1"
+    for text in [*closed.split(), "192.0.2.7", "::ffff:192.0.2.7", "2001:db8::7"]:
+        assert node.objection(policy.address(text)), text
+    for text in ("192.0.2.8", "10.96.0.1", "2001:db8::8", "169.254.20.10"):
+        assert node.objection(policy.address(text)) is None, text
+
+
+async def test_only_allowed_addresses_of_a_name_are_used():
+    async def lookup(host):
+        return ["127.0.0.1", "127.0.0.2"]
+
+    assert await resolver.resolve("mixed.test", lookup, policy.NodePolicy([], ["127.0.0.2/32"])) == [
+        "127.0.0.2"
+    ]
+    assert resolver.is_local(policy.address("127.0.0.1"))

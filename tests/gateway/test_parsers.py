@@ -1,0 +1,70 @@
+"""Seeded fuzzing of the parsers that read what guests and clients send."""
+
+import contextlib
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.gateway import read_response
+from wagid.gateway import cgi, requests, responses
+
+
+def soup(*words):
+    return st.lists(st.sampled_from(words) | st.binary(max_size=2), max_size=10).map(b"".join)
+
+
+NAMES = [b"Status", b"Location", b"Content-Length", b"Transfer-Encoding", b"Connection", b"X", b"x y", b""]
+VALUES = soup(b"200", b"204", b"7", b" ", b"\r", b"\t", b"chunked", b"close", b"date", b"\xc3\xa9")
+LINES = st.tuples(st.sampled_from(NAMES), st.sampled_from([b":", b": ", b""]), VALUES).map(b"".join)
+
+
+@settings(max_examples=400)
+@given(st.lists(LINES, max_size=4), st.sampled_from([b"\n", b"\r\n"]), st.binary(max_size=20))
+def test_any_output_is_refused_or_becomes_exactly_one_response(lines, ending, body):
+    output = ending.join([b"Content-Type: a/b", *lines, b"", body])
+    try:
+        reply = responses.parse(output)
+    except responses.BadOutput as bad:
+        assert bad.status in (500, 502)
+        return
+    assert responses.parse(reply.block + b"\n\nanother body") == reply
+    body = output[len(reply.block) :]
+    head, with_body = responses.render(reply, len(body), False, b"", b"")
+    assert head.count(b"\r") == head.count(b"\n") == head.count(b"\r\n")
+    stream = io.BytesIO(head + body * with_body + b"next")
+    response = read_response(stream)
+    assert (response.status, response.body, stream.read()) == (reply.status, body * with_body, b"next")
+
+
+@settings(max_examples=300)
+@given(st.lists(LINES, max_size=3), soup(b"/", b"%00", b"%", b"?", b"&", b"#", b"\xff"))
+def test_no_request_can_add_a_variable(lines, target):
+    data = b"GET /%b HTTP/1.1\r\n%b\r\n\r\n" % (target, b"\r\n".join([b"Host: a", *lines]))
+    with contextlib.suppress(requests.Rejected):
+        line, block, _ = requests.unusual_line(data[: data.index(b"\r\n\r\n") + 4])
+        method, path, query = line.groups()
+        standing = cgi.standing(
+            requests.parse_head(block), cgi.Endpoints(b"", b"", b"", b""), b"/...", (), False
+        )
+        entries = cgi.environment(standing, method, path, query, path, 0).decode().split("\0")[:-1]
+        names = [entry.partition("=")[0] for entry in entries]
+        assert sorted(name for name in names if not name.startswith("HTTP_")) == sorted(cgi.VARIABLES)
+
+
+@given(st.lists(st.binary(min_size=1, max_size=40), max_size=5), st.integers(1, 50))
+def test_chunks_may_be_cut_anywhere(chunks, step):
+    data = b"".join(b"%X\r\n%b\r\n" % (len(chunk), chunk) for chunk in chunks) + b"0\r\nA: b\r\n\r\nnext"
+    body, rest = requests.ChunkedBody(1024), b""
+    for at in range(0, len(data), step):
+        rest = body.feed(rest + data[at : at + step])
+    assert (body.complete, body.content(), rest) == (True, b"".join(chunks), b"next")
+
+
+@pytest.mark.parametrize(
+    "data", [b"0\r\n" + b"A: b\r\n" * 300, b"1;%b\r\na\r\n" % (b"x" * 600) * 2, b"0" * 5000]
+)
+def test_chunk_overhead_is_bounded(data):
+    with pytest.raises(requests.Rejected):
+        requests.ChunkedBody(1024).feed(data)
