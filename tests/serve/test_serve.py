@@ -162,6 +162,13 @@ def test_requests_under_way_survive_a_reload_and_a_stop(serve, tmp_path, probe):
     assert server.process.wait(60) == 0
 
 
+def test_servers_that_share_a_cache_keep_each_others_code(serve, tmp_path):
+    for name in ("a", "b"):
+        (tmp_path / f"{name}.wat").write_text(saying(name))
+        assert serve(f"{name}.wat", "--module-cache", "cache").ready().get("/") == name
+    assert len(list((tmp_path / "cache").rglob("*.code"))) == 2
+
+
 def worker_uids(server):
     children = Path(f"/proc/{server.process.pid}/task").glob("*/children")
     pids = [pid for path in children for pid in path.read_text().split()]

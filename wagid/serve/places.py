@@ -1,6 +1,7 @@
 """The listening socket and the directories that a server needs before it loads anything."""
 
 import contextlib
+import hashlib
 import os
 import socket
 import tempfile
@@ -12,6 +13,7 @@ from pydantic import BaseModel
 from wagid.errors import WagidError
 from wagid.host import files
 from wagid.serve import tables
+from wagid.serve.options import Bindle, Entry
 
 
 class _Cache(BaseModel):
@@ -67,6 +69,15 @@ def temporary_logs() -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             path.rmdir()
+
+
+def deployment_key(source: Path | Bindle | Entry) -> str:
+    """The same for each run of one deployment, whatever version of its modules it has."""
+    if isinstance(source, Bindle):
+        name = source.id.rpartition("/")[0]
+    else:
+        name = os.path.abspath(source.module if isinstance(source, Entry) else source)
+    return hashlib.sha256(os.fsencode(name)).hexdigest()[:16]
 
 
 def code_cache(settings: Path) -> Path | None:

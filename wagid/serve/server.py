@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import signal
 import socket
@@ -82,9 +83,10 @@ class Server:
             leaving = asyncio.create_task(self._retire(old, self._site) if old is gateway else old.close())
             self._leaving.add(leaving)
             leaving.add_done_callback(self._leaving.discard)
+        in_use = [site, self._site] if self._site else [site]
         self._gateway, self._identity, self._site = gateway, identity, site
         _say(route_table(rows))
-        await self._loader.collect(site)
+        await self._loader.collect(in_use)
 
     async def _publish(self, gateway: Gateway, site: Site) -> list[tuple[Found, Handler]]:
         rows = []
@@ -117,8 +119,11 @@ async def serve(options: Options, config: Config) -> None:
         cache = options.module_cache or Path(
             stack.enter_context(tempfile.TemporaryDirectory(prefix="wagid-"))
         )
-        config = config.model_copy(update={"data_dir": places.directory(cache, "--module-cache")})
-        code = CompileCache(places.code_cache(options.cache_config) or config.data_dir / "compiled")
+        cache = places.directory(cache, "--module-cache")
+        # Servers may share the caches, so none may collect what only seems unused to it.
+        config = config.model_copy(update={"data_dir": cache, "image_max_unused_age": math.inf})
+        code_dir = places.code_cache(options.cache_config) or cache / "compiled"
+        code = CompileCache(code_dir / places.deployment_key(options.source))
         log_dir = places.directory(options.log_dir, "--log-dir") if options.log_dir else None
         if log_dir is None and not isinstance(options.source, Entry):
             log_dir = stack.enter_context(places.temporary_logs())

@@ -68,9 +68,11 @@ class Loader:
         """The handler, with the log file of its own route."""
         return dataclasses.replace(handler, on_stderr=self._logs.writer(handler.route))
 
-    async def collect(self, site: Site) -> None:
-        await self._sources.store.collect({found.image.digest for found, _ in site.modules})
-        await self._code.collect({found.image.module_digest for found, _ in site.modules})
+    async def collect(self, in_use: Sequence[Site]) -> None:
+        """Remove what earlier versions left in the caches."""
+        images = [found.image for site in in_use for found, _ in site.modules]
+        await self._sources.store.collect({image.digest for image in images})
+        await self._code.collect({image.module_digest for image in images})
 
     def _env_file(self, path: Path) -> dict[str, str]:
         if os.path.isfile(path):
