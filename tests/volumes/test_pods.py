@@ -93,9 +93,11 @@ def test_a_handler_through_edits_a_daemon_restart_and_deletion(node, cluster, na
 
 def test_an_init_container_hands_over_files_and_a_command_leaves_a_message(node, namespace):
     mount = {"name": "work", "mountPath": "/work"}
-    first = container(files_guest(), name="first", args=["write:/work/a:hello"], volumeMounts=[mount])
+    first = container(
+        files_guest(), name="first", args=["files", "write:/work/a:hello"], volumeMounts=[mount]
+    )
     mounts = [("work", "/in/a", {"subPath": "a"})]
-    args = ["read:/in/a", "write:/dev/termination-log:gave-up", "exit:3"]
+    args = ["files", "read:/in/a", "write:/dev/termination-log:gave-up", "exit:3"]
     more = {"initContainers": [first], "restartPolicy": "Never"}
     apply(node, namespace, {"work": {"emptyDir": {}}}, mounts, args=args, **more)
     ended = node.wait("files", namespace, lambda found: found["status"]["phase"] == "Failed")
