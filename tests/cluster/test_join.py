@@ -179,4 +179,6 @@ def test_a_running_daemon_joins_drains_and_leaves(cluster, namespace, words, scr
         assert f"kubectl delete node {node.name}" in node.wagid("leave").stdout
         assert node.pod("second", namespace) is None and not list((node.data_dir / "pki").iterdir())
         until(lambda: node.log().count(" is ready: ") == 4, node.log)
+        node.wait("static")
         assert node.request(8080).status == 200
+        assert "Traceback" not in node.log() and "had not left" not in node.log()
