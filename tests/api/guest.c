@@ -28,6 +28,11 @@ int main(int argc, char **argv) {
     if (getenv("REQUEST_METHOD")) return handle(getenv("PATH_INFO"));
     const char *command = argc > 1 ? argv[1] : "";
     if (!strcmp(command, "cat")) copy(argc > 2 ? fopen(argv[2], "r") : stdin);
+    if (!strcmp(command, "tty")) {
+        puts("ready");
+        fflush(stdout);
+        copy(stdin);
+    }
     if (!strcmp(command, "env")) puts(getenv(argv[2]));
     if (!strcmp(command, "count"))
         for (int number = 1; number <= atoi(argv[2]); number++) printf("line %d\n", number);

@@ -56,7 +56,7 @@ async def _forward(view: PodView, data: spdy.Stream, errors: spdy.Stream) -> Non
             raise WagidError("that is not a port number")
         reader, writer = await asyncio.wait_for(view.dial(int(port)), DIAL_SECONDS)
     except (WagidError, OSError) as error:
-        cause = str(error) or "timed out"
+        cause = getattr(error, "strerror", None) or str(error) or "timed out"
         await errors.write(f"error forwarding port {port} to pod {view.pod}: {cause}".encode())
         return
 

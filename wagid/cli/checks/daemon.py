@@ -45,7 +45,7 @@ def _of_pods(found: list[Pod]) -> Iterator[Finding]:
     ailing = [(pod, reason, message) for pod, reason, message in states if message or not _is_healthy(reason)]
     for pod, reason, message in ailing[:MAX_PODS_NAMED]:
         text = f"{pod}: {reason}: {message}" if message else f"{pod}: {reason}"
-        yield Finding("pods", "warning", text, f"See `wagid logs {pod}` and `wagid pods -o json`")
+        yield Finding("pods", "warning", text, "" if "Image" in reason else f"See `wagid logs {pod}`")
     if len(ailing) > MAX_PODS_NAMED:
         yield Finding("pods", "warning", f"and {len(ailing) - MAX_PODS_NAMED} more", "See `wagid pods`")
     if not ailing:

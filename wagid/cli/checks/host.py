@@ -10,7 +10,7 @@ from pathlib import Path
 from wagid.cli.checks.finding import Finding
 from wagid.config import Config
 from wagid.config.loading import flag
-from wagid.host import paths, users
+from wagid.host import users
 from wagid.model import Json
 
 LOW_DISK_BYTES = 256 * 2**20
@@ -37,9 +37,6 @@ def _directory(path: Path, setting: str) -> Finding | None:
     if not os.access(existing, os.W_OK | os.X_OK):
         message = f"{path} cannot be {'written' if existing == path else 'made'} by this user"
         return Finding("directories", "error", message, f"Run as the owner of {existing}, or {elsewhere}")
-    if setting != "pod_logs_dir" and _is_anothers(path):
-        message = f"{path} holds files that wagid did not make"
-        return Finding("directories", "error", message, f"Empty it, or {elsewhere}")
     disk = os.statvfs(existing)
     if setting == "data_dir" and disk.f_flag & os.ST_NOEXEC:
         message = f"{path} is mounted noexec, so compiled modules cannot be loaded from it"
@@ -49,13 +46,6 @@ def _directory(path: Path, setting: str) -> Finding | None:
         message = f"{path} has {free // 2**20} MiB free"
         return Finding("directories", "warning" if free else "error", message, f"Free space, or {elsewhere}")
     return None
-
-
-def _is_anothers(path: Path) -> bool:
-    try:
-        return not paths.is_marked(path) and bool(set(os.listdir(path)) - {"lost+found"})
-    except OSError:
-        return False
 
 
 def privileges(config: Config) -> Iterator[Finding]:
