@@ -81,6 +81,14 @@ def test_one_module_with_limits(serve, probe):
     server.says("GET /any/path")
 
 
+def test_outbound_settings_and_bug_16_bad_calls_get_codes(serve, tmp_path, probe):
+    listed = ("/listed", probe, 'allowed_hosts = ["http://127.0.0.1"]', "http_max_concurrency = 1")
+    server = serve(*modules(tmp_path, listed, ("/unlisted", probe))).ready()
+    # The codes of: reading an unknown handle, a header without a colon, and two requests left open.
+    assert server.get(f"/listed?fetch=http://{server.host}/healthz") == "1 9 0 13"
+    assert server.get(f"/unlisted?fetch=http://{server.host}/healthz") == "1 7 7 7"
+
+
 def test_bugs_21_and_22_tls(serve, tmp_path, probe):
     certificate, key = self_signed(tmp_path)
     server = serve(probe, "--tls-cert", certificate, "--header-timeout", "1h", env={"WAGI_TLS_KEY": str(key)})

@@ -6,6 +6,16 @@
 
 extern char **environ;
 
+#define HTTP(name) __attribute__((import_module("wasi_experimental_http"), import_name(name)))
+HTTP("req") int http_req(const char *, int, const char *, int, const char *, int, const char *, int, short *, int *);
+HTTP("body_read") int http_body_read(int, char *, int, int *);
+
+static int fetch(const char *url, const char *headers) {
+    short status;
+    int handle;
+    return http_req(url, strlen(url), "GET", 3, headers, strlen(headers), "", 0, &status, &handle);
+}
+
 int main(int argc, char **argv) {
     const char *query = getenv("QUERY_STRING");
     printf("Content-Type: text/plain\n\n");
@@ -21,6 +31,13 @@ int main(int argc, char **argv) {
         fclose(fopen("/data/started", "w"));
         while (access(query + 5, F_OK)) usleep(10000);
         printf("waited");
+    } else if (!strncmp(query, "fetch=", 6)) {
+        char byte;
+        int count;
+        printf("%d ", http_body_read(99, &byte, 1, &count));
+        printf("%d ", fetch(query + 6, "no colon\n"));
+        printf("%d ", fetch(query + 6, ""));
+        printf("%d", fetch(query + 6, ""));
     } else if (!strcmp(query, "sleep")) {
         sleep(3600);
     } else if (!strcmp(query, "grow")) {
