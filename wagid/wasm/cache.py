@@ -92,6 +92,11 @@ class CompileCache:
         self._checked = {digest: entry for digest, entry in self._checked.items() if digest in kept}
         await asyncio.to_thread(self._sweep, {_stem(digest) for digest in kept})
 
+    def newest(self, count: int) -> list[str]:
+        """The digests of the entries that were built last, for a caller with no better idea what to keep."""
+        paths = sorted(self._entries.glob("*.code"), key=lambda path: -_signature(path)[2])
+        return [path.stem.replace("-", ":") for path in paths[:count]]
+
     def _settled(self, digest: str, task: asyncio.Task[Compiled]) -> None:
         del self._pending[digest]
         if not task.cancelled():
