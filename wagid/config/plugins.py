@@ -1,7 +1,40 @@
 """Settings for hosting kubelet plugins."""
 
-from wagid.config.fields import Settings
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from wagid.config.fields import Also, Location, Seconds, Settings
+
+
+def _kubelet_dir(settings: dict[str, Any]) -> Path:
+    # Plugins have this path built in, so it does not follow root's data directory.
+    return Path("/var/lib/kubelet") if os.geteuid() == 0 else Path(settings["data_dir"], "kubelet")
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
 
 
 class PluginSettings(Settings):
-    pass
+    kubelet_dir: Location = Field(
+        default_factory=_kubelet_dir,
+        description="Where plugins look for the kubelet "
+        "(default: /var/lib/kubelet; without root, `kubelet` in the data directory)",
+    )
+    plugins_dir: Annotated[Location | None, Also(env="KRUSTLET_PLUGINS_DIR")] = Field(
+        None,
+        description="Where CSI and DRA drivers register (default: `plugins_registry` in the kubelet directory)",
+    )
+    device_plugins_dir: Annotated[Location | None, Also(env="KRUSTLET_DEVICE_PLUGINS_DIR")] = Field(
+        None, description="Where device plugins register (default: `device-plugins` in the kubelet directory)"
+    )
+    cdi_dir: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = Field(
+        default_factory=lambda: (Path("/etc/cdi"), Path("/var/run/cdi")),
+        description="A directory of CDI specs; repeat it, and later ones win (default: /etc/cdi, /var/run/cdi)",
+    )
+    plugin_timeout: Annotated[Seconds, Field(gt=0)] | None = Field(
+        None, description="Deadline of a call to a plugin (default: 30s for devices, 45s for DRA, 2m for CSI)"
+    )

@@ -1,0 +1,106 @@
+"""Wires up the kubelet sockets that wagid hosts."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from wagid import units
+from wagid.daemon.cluster import Cluster
+from wagid.daemon.context import Context
+from wagid.errors import WagidError
+from wagid.model import Events, Json
+from wagid.plugins import cdi, layout, report
+from wagid.plugins.allocator import Allocator
+from wagid.plugins.chores import Chores
+from wagid.plugins.claims import Claims
+from wagid.plugins.csi import Csi
+from wagid.plugins.csi_drivers import CsiDrivers
+from wagid.plugins.csi_sources import Sources
+from wagid.plugins.dra_drivers import DraDrivers
+from wagid.plugins.inventory import Inventory
+from wagid.plugins.layout import Layout
+from wagid.plugins.resources import Resources
+from wagid.plugins.waiting import Deadlines
+from wagid.plugins.watcher import Handler, Watcher
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plugins:
+    resources: Resources
+    csi: Csi
+    layout: Layout
+    devices: Callable[[], list[Json]]
+    problems: Callable[[], list[str]]
+
+
+async def start(
+    context: Context, cluster: Cluster | None, events: Events, deadlines: Deadlines | None = None
+) -> Plugins:
+    """Returns with the checkpoints read and the sockets open. It waits for no plugin and no API server."""
+    config, stack = context.config, context.stack
+    api, node = (cluster.api, cluster.node) if cluster else (None, None)
+    deadlines = deadlines or Deadlines()
+    if limit := config.plugin_timeout:
+        deadlines = dataclasses.replace(deadlines, device=limit, dra=limit, csi=limit)
+    where, state_dir = await asyncio.to_thread(layout.settle, config), config.data_dir / "plugin-state"
+    stack.callback(layout.release, where)
+    notes, chores = list(where.notes), Chores()
+
+    def on_node(resource: str) -> bool:
+        return node is not None and units.whole(node.allocatable().get(resource, 0)) > 0
+
+    inventory = Inventory(
+        where, state_dir, deadlines, chores, node.set_extended_resources if node else lambda *_: None
+    )
+    allocator = Allocator(inventory, state_dir, deadlines, on_node)
+    dra_drivers, csi_drivers = (
+        DraDrivers(api, node, deadlines, chores),
+        CsiDrivers(api, node, deadlines, chores),
+    )
+    claims = Claims(api, dra_drivers.registry, state_dir, deadlines, chores)
+    sources = Sources(api, config.node_name)
+    csi = Csi(sources, node, csi_drivers.registry, where.root, state_dir, deadlines, chores, events)
+    resources = Resources(allocator, claims, cdi.Specs(config.cdi_dir), events)
+    handlers: dict[str, Handler] = {
+        "CSIPlugin": csi_drivers.host,
+        "DevicePlugin": inventory.host,
+        "DRAPlugin": dra_drivers.host,
+    }
+    watcher = Watcher(where, handlers, deadlines.register)
+
+    stack.push_async_callback(inventory.close)
+    stack.push_async_callback(csi.close)
+    stack.push_async_callback(chores.close)
+    for part in (inventory, allocator, claims, csi):
+        await part.restore()
+    try:
+        await inventory.listen()
+        context.keep_running("watching device plugins", inventory.watch)
+        server = await report.serve(
+            where.pod_resources_socket, report.Lister(resources.pods, inventory, allocator, claims)
+        )
+        stack.push_async_callback(server.stop, None)
+    except WagidError as error:  # Pods that need no plugin can run all the same.
+        notes.append(f"device plugins cannot reach this node: {error}")
+    for note in notes:
+        log.warning("%s", note)
+    context.keep_running("watching for plugins", watcher.run)
+    context.keep_running("announcing CSI drivers", functools.partial(csi_drivers.announce, watcher.settled))
+    context.keep_running(
+        "clearing ResourceSlices", functools.partial(dra_drivers.clear_old_slices, watcher.settled)
+    )
+    # First when stopping: plugins that lose wagid have not gone, and the cluster must not hear that they have.
+    stack.push_async_callback(chores.close)
+    stack.callback(inventory.fall_silent)
+
+    def problems() -> list[str]:
+        return [*notes, *watcher.problems(), *chores.problems()]
+
+    return Plugins(
+        resources, csi, where, functools.partial(report.rows, inventory, allocator, claims), problems
+    )

@@ -1,0 +1,240 @@
+"""Which container holds which device-plugin devices.
+
+Devices are reserved, and the reservation is on disk, before the plugin hears of it. A crash at any point
+therefore leaves a record that either its pod completes or the sweep removes.
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from wagid import units
+from wagid.errors import Refused, WagidError
+from wagid.model import Json, Pod
+from wagid.plugins import edits, names, waiting
+from wagid.plugins.inventory import Inventory, Plugin
+from wagid.plugins.records import Records
+from wagid.protos import deviceplugin_pb2 as wire
+from wagid.protos import transport
+
+
+class Assignment(BaseModel):
+    container: str
+    resource: str
+    ids: list[str]
+    lends: bool  # An ordinary init container: it ends before the next one starts, which may reuse these.
+    pre_start: bool = False
+    granted: edits.Edits | None = None  # None until Allocate has answered.
+
+
+class Holder(BaseModel):
+    uid: str
+    namespace: str
+    name: str
+    assignments: list[Assignment] = []
+
+
+def requests(pod: Pod) -> Iterator[tuple[str, str, int, bool]]:
+    """Container, extended resource, count and `lends`, in the order in which the containers start."""
+    for index, container in enumerate(pod.all_containers):
+        resources: Json = container.get("resources") or {}
+        # The API server wants the two equal; a static pod may give either.
+        for name, quantity in sorted(
+            {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items()
+        ):
+            if "/" in name and names.is_extended_resource(name) and (count := _count(name, quantity)):
+                lends = index < len(pod.init_containers) and container.get("restartPolicy") != "Always"
+                yield container["name"], name, count, lends
+
+
+def reusable(assignments: Sequence[Assignment], resource: str) -> list[str]:
+    """The devices that the pod holds only for init containers."""
+    same = [assignment for assignment in assignments if assignment.resource == resource]
+    kept = {id for assignment in same if not assignment.lends for id in assignment.ids}
+    return list(dict.fromkeys(id for assignment in same for id in assignment.ids if id not in kept))
+
+
+def choose(count: int, reused: Sequence[str], free: Sequence[str], preferred: Sequence[str]) -> list[str]:
+    """Reused devices, then the plugin's favourites among the free ones, then any that are free."""
+    available = set(free)
+    return list(dict.fromkeys([*reused, *(id for id in preferred if id in available), *free]))[:count]
+
+
+class Allocator:
+    def __init__(
+        self,
+        inventory: Inventory,
+        state_dir: Path,
+        deadlines: waiting.Deadlines,
+        on_node: Callable[[str], bool],
+    ) -> None:
+        """`on_node` says whether the Node advertises a resource, which an administrator may do unaided."""
+        self.holders: dict[str, Holder] = {}
+        self._inventory = inventory
+        self._records = Records(state_dir, "device-holders", Holder)
+        self._deadlines = deadlines
+        self._on_node = on_node
+        self._locks = waiting.Locks()
+        self._unconfirmed: set[str] = set()  # Holders from the checkpoint, whose pods may be gone.
+
+    async def restore(self) -> None:
+        self.holders = {holder.uid: holder for holder in await asyncio.to_thread(self._records.load)}
+        self._unconfirmed = set(self.holders)
+
+    async def admit(self, pod: Pod) -> None:
+        self._unconfirmed.discard(pod.uid)
+        try:
+            for container, resource, count, lends in requests(pod):
+                known = self._find(pod.uid, container, resource)
+                if known and known.granted is not None:
+                    continue
+                if known or resource in self._inventory.resources or not self._on_node(resource):
+                    assignment = known or Assignment(
+                        container=container, resource=resource, ids=[], lends=lends
+                    )
+                    await self._allocate(pod, assignment, count)
+        except Refused:
+            await self.release(pod.uid)
+            raise
+
+    async def before_start(self, pod: Pod, container: str) -> list[edits.Edits]:
+        """Call PreStartContainer where it is wanted, and give what was allocated to the container."""
+        granted = []
+        for assignment in self.holders[pod.uid].assignments if pod.uid in self.holders else ():
+            if assignment.container == container and assignment.granted is not None:
+                if assignment.pre_start:
+                    plugin = await self._plugin(assignment.resource)
+                    request = wire.PreStartContainerRequest(devices_ids=assignment.ids)
+                    call = plugin.stub.PreStartContainer(request, timeout=self._deadlines.device)
+                    await transport.answer(f"PreStartContainer for {assignment.resource}", call)
+                granted.append(assignment.granted)
+        return granted
+
+    async def release(self, uid: str) -> None:
+        if uid in self.holders:
+            await self._records.delete(uid)
+            self.holders.pop(uid, None)
+            self._unconfirmed.discard(uid)
+            self._inventory.changed.fire()
+
+    async def sweep(self, uids: Collection[str]) -> None:
+        for uid in self._unconfirmed - set(uids):
+            if uid in self._unconfirmed:
+                await self.release(uid)
+        self._unconfirmed.clear()
+
+    def _find(self, uid: str, container: str, resource: str) -> Assignment | None:
+        assignments = self.holders[uid].assignments if uid in self.holders else []
+        return next(
+            (one for one in assignments if (one.container, one.resource) == (container, resource)), None
+        )
+
+    def _candidates(self, uid: str, resource: str) -> tuple[list[str], list[str]]:
+        """The healthy devices that the pod may reuse, and those that nobody holds."""
+        healthy = dict.fromkeys(self._inventory.resources[resource].healthy())
+        own = self.holders[uid].assignments if uid in self.holders else []
+        held = {
+            id
+            for holder in self.holders.values()
+            for assignment in holder.assignments
+            if assignment.resource == resource
+            for id in assignment.ids
+        }
+        return [id for id in reusable(own, resource) if id in healthy], [
+            id for id in healthy if id not in held
+        ]
+
+    async def _plugin(self, resource: str) -> Plugin:
+        def live() -> Plugin | None:
+            return self._inventory.resources[resource].live if resource in self._inventory.resources else None
+
+        await self._inventory.changed.until(live, self._deadlines.patience)
+        if plugin := live():
+            return plugin
+        raise WagidError(f"no device plugin for {resource} is connected")
+
+    async def _allocate(self, pod: Pod, assignment: Assignment, count: int) -> None:
+        resource = assignment.resource
+        await self._plugin(resource)
+        if not set(assignment.ids) <= set(self._inventory.resources[resource].healthy()):
+            self.holders[pod.uid].assignments.remove(assignment)  # Reserved, but broken before Allocate.
+            assignment.ids = []
+        if not assignment.ids:  # The pod that this one replaces may be about to let go.
+            await self._inventory.changed.until(
+                lambda: sum(map(len, self._candidates(pod.uid, resource))) >= count, self._deadlines.patience
+            )
+        async with self._locks.holding(resource):  # Plugins expect these calls one at a time.
+            plugin = await self._plugin(resource)
+            if not assignment.ids:
+                assignment.ids = await self._pick(pod, plugin, resource, count)
+                holder = Holder(uid=pod.uid, namespace=pod.namespace, name=pod.name)
+                self.holders.setdefault(pod.uid, holder).assignments.append(assignment)
+            holder = self.holders[pod.uid]
+            await self._records.put(pod.uid, holder)
+            assignment.granted = await self._call_allocate(pod, plugin, assignment)
+            assignment.pre_start = plugin.options.pre_start_required
+        try:
+            if self.holders.get(pod.uid) is holder:
+                await self._records.put(pod.uid, holder)
+        except WagidError:
+            assignment.granted = None
+            raise
+
+    async def _pick(self, pod: Pod, plugin: Plugin, resource: str, count: int) -> list[str]:
+        reused, free = self._candidates(pod.uid, resource)
+        preferred: Sequence[str] = ()
+        if plugin.options.get_preferred_allocation_available and len(reused) < count <= len(reused + free):
+            question = wire.ContainerPreferredAllocationRequest(
+                available_deviceIDs=reused + free, must_include_deviceIDs=reused, allocation_size=count
+            )
+            call = plugin.stub.GetPreferredAllocation(
+                wire.PreferredAllocationRequest(container_requests=[question]), timeout=self._deadlines.device
+            )
+            try:
+                response = await transport.answer(f"GetPreferredAllocation for {resource}", call)
+            except transport.CallFailed as error:
+                raise _verdict(pod, str(error), final=not error.uncertain) from None
+            preferred = [id for one in response.container_responses[:1] for id in one.deviceIDs]
+            reused, free = self._candidates(pod.uid, resource)
+        if len(reused + free) < count:
+            cause = (
+                f"requested number of devices unavailable for {resource}. "
+                f"Requested: {count}, Available: {len(reused + free)}"
+            )
+            settled = not self._unconfirmed and self._inventory.resources[resource].live is not None
+            raise _verdict(pod, cause, final=settled)
+        return choose(count, reused, free, preferred)
+
+    async def _call_allocate(self, pod: Pod, plugin: Plugin, assignment: Assignment) -> edits.Edits:
+        what = f"Allocate for {assignment.resource}"
+        request = wire.AllocateRequest(
+            container_requests=[wire.ContainerAllocateRequest(devices_ids=assignment.ids)]
+        )
+        try:
+            response = await transport.answer(
+                what, plugin.stub.Allocate(request, timeout=self._deadlines.device)
+            )
+        except transport.CallFailed as error:
+            raise _verdict(pod, str(error), final=not error.uncertain) from None
+        if not response.container_responses:
+            raise WagidError(f"{what} failed: its answer is empty")
+        try:
+            return edits.from_allocation(response.container_responses[0])
+        except WagidError as error:
+            raise WagidError(f"{what} failed: {error}") from None
+
+
+def _verdict(pod: Pod, cause: str, *, final: bool) -> WagidError:
+    """A refusal lets the scheduler place the pod's replacement elsewhere. A static pod can only wait."""
+    if final and not pod.static:
+        return Refused(f"Allocate failed due to {cause}, which is unexpected", "UnexpectedAdmissionError")
+    return WagidError(cause)
+
+
+def _count(resource: str, quantity: object) -> int:
+    try:
+        return max(units.whole(quantity), 0)
+    except ValueError as error:
+        raise Refused(f"resources.limits[{resource}]: {error}") from None

@@ -1,0 +1,246 @@
+"""Which ResourceClaims are prepared, and for which pods.
+
+A claim is on disk before any driver hears of it. Once it lists no pod it is only ever unprepared, never
+taken up again, and its record goes when every driver has confirmed that.
+"""
+
+import asyncio
+import functools
+import json
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from urllib.parse import quote
+
+from pydantic import BaseModel
+
+from wagid.cluster.client import Api
+from wagid.errors import Refused, WagidError
+from wagid.model import Json, Pod
+from wagid.plugins import chores, dra_calls, drivers, records, waiting
+
+
+class User(BaseModel):
+    name: str
+    entries: list[str] = []  # Names in the pod's `spec.resourceClaims`.
+
+
+class Claim(BaseModel):
+    uid: str
+    namespace: str
+    name: str
+    handles: dict[str, str]  # By driver; each that is here is owed an unprepare.
+    allocated: list[tuple[str, str, str]]  # Driver, pool and device.
+    pods: dict[str, User] = {}
+    devices: dict[str, list[dra_calls.Device]] = {}  # By driver, once it has prepared the claim.
+    boot: str = ""
+
+    def reference(self, driver: str) -> dra_calls.Reference:
+        return dra_calls.Reference(self.namespace, self.uid, self.name, self.handles[driver])
+
+    def unprepared(self) -> list[str]:
+        return [name for name in self.handles if name not in self.devices or self.boot != records.boot_id()]
+
+    def collides(self, other: "Claim") -> bool:
+        same_name = (self.namespace, self.name) == (other.namespace, other.name)
+        return same_name or not set(self.allocated).isdisjoint(other.allocated)
+
+
+def claim_name(pod: Pod, entry: Json) -> str | None:
+    """None if the cluster found that this entry needs no claim."""
+    if name := entry.get("resourceClaimName"):
+        return str(name)
+    for status in (pod.raw.get("status") or {}).get("resourceClaimStatuses") or []:
+        if status["name"] == entry["name"]:
+            return str(status.get("resourceClaimName") or "") or None
+    raise WagidError(f"the ResourceClaim for {entry['name']!r} has not been created yet")
+
+
+def checked(pod: Pod, entry: Json, found: Json) -> Claim:
+    """The record for a ResourceClaim, if the pod may use it."""
+    metadata, status = found["metadata"], found.get("status") or {}
+    what = f"the ResourceClaim {metadata['name']}"
+    owners = [owner["uid"] for owner in metadata.get("ownerReferences") or [] if owner.get("controller")]
+    if entry.get("resourceClaimTemplateName") and pod.uid not in owners:
+        raise WagidError(f"{what} was not created for this pod")
+    if all(user["uid"] != pod.uid for user in status.get("reservedFor") or []):
+        raise WagidError(f"{what} is not reserved for this pod")
+    if "allocation" not in status:
+        raise WagidError(f"{what} is not allocated")
+    allocation = status["allocation"].get("devices") or {}
+    allocated = [(one["driver"], one["pool"], one["device"]) for one in allocation.get("results") or []]
+    opaque = [config["opaque"] for config in allocation.get("config") or [] if "opaque" in config]
+    parameters = {config["driver"]: json.dumps(config["parameters"]) for config in opaque}
+    handles = {driver: parameters.get(driver, "") for driver, _, _ in allocated}
+    return Claim(
+        uid=metadata["uid"],
+        namespace=pod.namespace,
+        name=metadata["name"],
+        handles=handles,
+        allocated=allocated,
+    )
+
+
+class Claims:
+    def __init__(
+        self,
+        api: Api | None,
+        registry: drivers.Drivers[dra_calls.Driver],
+        state_dir: Path,
+        deadlines: waiting.Deadlines,
+        background: chores.Chores,
+    ) -> None:
+        self.claims: dict[str, Claim] = {}
+        self._api = api
+        self._registry = registry
+        self._records = records.Records(state_dir, "claims", Claim)
+        self._deadlines = deadlines
+        self._chores = background
+        self._locks = waiting.Locks()
+        self._by_pod: dict[str, dict[str, Claim]] = {}
+        self._unconfirmed: set[str] = set()  # Pods from the checkpoint, which may be gone.
+
+    async def restore(self) -> None:
+        for claim in await asyncio.to_thread(self._records.load):
+            self.claims[claim.uid] = claim
+            for uid in claim.pods:
+                self._by_pod.setdefault(uid, {})[claim.uid] = claim
+        self._unconfirmed = set(self._by_pod)
+        self._undo([claim for claim in self.claims.values() if not claim.pods])
+
+    def of_pod(self, uid: str) -> dict[str, Claim]:
+        """By the name that the pod gives each."""
+        return {
+            entry: claim for claim in self._by_pod.get(uid, {}).values() for entry in claim.pods[uid].entries
+        }
+
+    def cdi_ids(self, uid: str, container: Json) -> Iterator[str]:
+        held = self.of_pod(uid)
+        for use in (container.get("resources") or {}).get("claims") or []:
+            for devices in held[use["name"]].devices.values() if use["name"] in held else ():
+                for device in devices:
+                    requests = {request.partition("/")[0] for request in device.requests}
+                    if not use.get("request") or not requests or use["request"] in requests:
+                        yield from device.cdi_ids
+
+    async def prepare(self, pod: Pod, *, again: bool = False) -> None:
+        """With `again`, the drivers are called even for claims that are prepared."""
+        self._unconfirmed.discard(pod.uid)
+        held = self.of_pod(pod.uid)
+        fresh = {
+            entry["name"]: await self._fetch(pod, entry, name)
+            for entry in pod.spec["resourceClaims"]
+            if entry["name"] not in held and (name := claim_name(pod, entry))
+        }
+        for driver in {driver for claim in fresh.values() for driver in claim.handles}:
+            await self._registry.get(driver, self._deadlines.patience)
+        if in_the_way := self._in_the_way(pod, fresh.values()):
+            await chores.errors(self._undo(in_the_way), self._deadlines.patience)
+        async with self._locks.holding(*(claim.uid for claim in (*held.values(), *fresh.values()))):
+            if in_the_way := self._in_the_way(pod, fresh.values()):
+                raise WagidError(f"the earlier claim {in_the_way[0].name} has yet to be unprepared")
+            for entry, new in fresh.items():
+                claim = self.claims.setdefault(new.uid, new)
+                claim.pods.setdefault(pod.uid, User(name=pod.name)).entries.append(entry)
+                self._by_pod.setdefault(pod.uid, {})[claim.uid] = claim
+            mine = list(self._by_pod.get(pod.uid, {}).values())
+            for claim in mine:
+                if again or claim.boot != records.boot_id():
+                    claim.devices, claim.boot = {}, records.boot_id()
+                await self._records.put(claim.uid, claim)
+            pending = {driver for claim in mine for driver in claim.unprepared()}
+            failures = await asyncio.gather(*(self._prepare_with(driver, mine) for driver in sorted(pending)))
+            for claim in mine if pending else ():
+                await self._records.put(claim.uid, claim)
+        if causes := dict.fromkeys(cause for some in failures for cause in some):
+            raise WagidError("; ".join(causes))
+
+    async def release(self, uid: str) -> list[str]:
+        """What went wrong in unpreparing the claims whose last pod this was. That is tried again."""
+        return await chores.errors(self._leave(uid), self._deadlines.patience)
+
+    def sweep(self, uids: Collection[str]) -> None:
+        for uid in self._unconfirmed - set(uids):
+            self._leave(uid)
+        self._unconfirmed.clear()
+
+    async def _fetch(self, pod: Pod, entry: Json, name: str) -> Claim:
+        if self._api is None or pod.static:
+            raise Refused("spec.resourceClaims: only a pod that a scheduler placed can use a ResourceClaim")
+        path = f"/apis/resource.k8s.io/v1/namespaces/{pod.namespace}/resourceclaims/{quote(name, safe='')}"
+        return checked(pod, entry, await self._api.get(path))
+
+    def _in_the_way(self, pod: Pod, fresh: Collection[Claim]) -> list[Claim]:
+        """Earlier claims with the same name or devices. Live ones may share devices, as admin access does."""
+
+        def blocks(old: Claim, new: Claim) -> bool:
+            if old.pods.keys() - self._unconfirmed:
+                return old.uid != new.uid and (old.namespace, old.name) == (new.namespace, new.name)
+            return old.collides(new) and pod.uid not in old.pods
+
+        return [old for old in self.claims.values() if any(blocks(old, new) for new in fresh)]
+
+    async def _prepare_with(self, name: str, claims: Sequence[Claim]) -> list[str]:
+        batch = {claim.uid: claim for claim in claims if name in claim.unprepared()}
+        try:
+            driver = await self._registry.get(name, self._deadlines.patience)
+        except WagidError as error:
+            return [str(error)]
+        references = [claim.reference(name) for claim in batch.values()]
+        outcomes = await dra_calls.call(driver, references, self._deadlines.dra, prepare=True)
+        for uid, outcome in outcomes.items():
+            if not isinstance(outcome, str):
+                batch[uid].devices[name] = outcome
+        return [outcome for outcome in outcomes.values() if isinstance(outcome, str)]
+
+    def _leave(self, uid: str) -> list[asyncio.Future[str]]:
+        self._unconfirmed.discard(uid)
+        left = list(self._by_pod.pop(uid, {}).values())
+        for claim in left:
+            del claim.pods[uid]
+        # As chores, so that neither a full disk nor a cancelled caller loses what is owed.
+        shared = [claim for claim in left if claim.pods]
+        saving = [
+            self._chores.start(f"record the claim {claim.uid}", functools.partial(self._store, claim))
+            for claim in shared
+        ]
+        return saving + self._undo([claim for claim in left if not claim.pods])
+
+    def _undo(self, claims: Collection[Claim]) -> list[asyncio.Future[str]]:
+        names = {name for claim in claims if not claim.pods for name in claim.handles or [""]}
+        return [
+            self._chores.start(f"unprepare the claims of {name}", functools.partial(self._unprepare, name))
+            for name in sorted(names)
+        ]
+
+    async def _unprepare(self, name: str) -> None:
+        """All that is owed to one driver, in one batch."""
+        owed = [
+            claim
+            for claim in self.claims.values()
+            if not claim.pods and (name in claim.handles or not claim.handles)
+        ]
+        for claim in owed:
+            await self._store(claim)
+        if not (batch := {claim.uid: claim for claim in owed if name in claim.handles}):
+            return
+        references = [claim.reference(name) for claim in batch.values()]
+        outcomes = await dra_calls.call(
+            await self._registry.get(name), references, self._deadlines.dra, prepare=False
+        )
+        for uid, outcome in outcomes.items():
+            if not isinstance(outcome, str):
+                del batch[uid].handles[name]
+                batch[uid].devices.pop(name, None)
+                await self._store(batch[uid])
+        if causes := dict.fromkeys(outcome for outcome in outcomes.values() if isinstance(outcome, str)):
+            raise WagidError("; ".join(causes))
+
+    async def _store(self, claim: Claim) -> None:
+        if self.claims.get(claim.uid) is not claim:
+            return
+        if claim.pods or claim.handles:
+            await self._records.put(claim.uid, claim)
+        else:
+            await self._records.delete(claim.uid)
+            if self.claims.get(claim.uid) is claim:
+                del self.claims[claim.uid]

@@ -1,0 +1,281 @@
+"""Stages and publishes CSI volumes, and undoes both.
+
+That an undo call is owed is on disk before the call it undoes is made. Only the driver removes a volume's
+files: nothing here deletes more than an empty directory.
+"""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Collection
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from wagid.cluster.node import Node
+from wagid.errors import WagidError
+from wagid.model import Events, Json, Pod
+from wagid.plugins import chores, csi_calls, csi_drivers, csi_sources, drivers, layout, records, waiting
+from wagid.protos import transport
+
+log = logging.getLogger(__name__)
+
+_Undo = Literal["unstage", "unpublish"]
+
+
+class Publication(BaseModel):
+    """One volume in one pod."""
+
+    pod_uid: str
+    volumes: list[str]  # Its names in the pod.
+    source: csi_sources.Source
+    target: Path
+    staging: Path
+    owed: list[_Undo] = []
+    boot: str = ""  # The boot in which it was published; empty before that, and once its pod has ended.
+    ended: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"{self.pod_uid}/{self.source.name}"
+
+
+class Csi:
+    """Implements volumes.csi.CsiVolumes."""
+
+    def __init__(
+        self,
+        sources: csi_sources.Sources,
+        node: Node | None,
+        registry: drivers.Drivers[csi_drivers.Driver],
+        root: Path,
+        state_dir: Path,
+        deadlines: waiting.Deadlines,
+        background: chores.Chores,
+        events: Events,
+    ) -> None:
+        self._sources, self._node, self._registry = sources, node, registry
+        self._root = root
+        self._records = records.Records(state_dir, "csi-volumes", Publication)
+        self._deadlines, self._chores, self._events = deadlines, background, events
+        self._by_pod: dict[str, dict[str, Publication]] = {}
+        self._by_volume: dict[str, dict[str, Publication]] = {}
+        self._staged: set[str] = set()  # By this process; staging again after a restart is harmless.
+        self._locks = waiting.Locks()  # CSI allows one call at a time for a volume.
+        self._unconfirmed: set[str] = set()  # Pods from the checkpoint, which may be gone.
+        self._republishing: dict[str, asyncio.Task[None]] = {}
+        self._node_changed = waiting.Signal()
+        if node:
+            node.on_change(lambda _: self._node_changed.fire())
+
+    async def restore(self) -> None:
+        restored = await asyncio.to_thread(self._records.load)
+        for one in restored:
+            self._index(one)
+        self._unconfirmed = set(self._by_pod)
+        self._end([one for one in restored if one.ended])
+        if self._node:
+            self._chores.start("report the volumes in use", self._report_in_use)
+
+    async def close(self) -> None:
+        await waiting.cancel(self._republishing.values())
+
+    async def publish(self, pod: Pod, volume: Json) -> tuple[Path, bool]:
+        self._unconfirmed.discard(pod.uid)
+        one = await self._publication(pod, volume)
+        if one.boot != records.boot_id():
+            await self._set_up(pod, one)
+        if one.source.republish and one.key not in self._republishing:
+            self._republishing[one.key] = asyncio.create_task(self._keep_publishing(pod, one))
+        return one.target, one.source.read_only or csi_sources.asks_read_only(volume)
+
+    async def unpublish(self, pod: Pod) -> None:
+        if pod.uid in self._by_pod:
+            ending = self._end(list(self._by_pod[pod.uid].values()))
+            for error in await chores.errors(ending, self._deadlines.patience):
+                self._events.warning(pod, "FailedUnmount", f"A CSI volume is still to be released: {error}")
+
+    async def sweep(self, pod_uids: Collection[str]) -> None:
+        for uid in self._unconfirmed - set(pod_uids):
+            self._end(list(self._by_pod.get(uid, {}).values()))
+        self._unconfirmed.clear()
+
+    async def _publication(self, pod: Pod, volume: Json) -> Publication:
+        def mine() -> dict[str, Publication]:
+            return self._by_pod.get(pod.uid, {})
+
+        if leftovers := [one for one in mine().values() if one.ended]:  # A static pod that has come back.
+            if errors := await chores.errors(self._end(leftovers), self._deadlines.patience):
+                raise WagidError(f"the pod's earlier volumes are still to be released: {errors[0]}")
+        known = next((one for one in mine().values() if volume["name"] in one.volumes), None)
+        if known and (known.owed or known.source.attach):
+            return known
+        source = await self._sources.resolve(pod, volume)
+        await self._registry.get(source.driver, self._deadlines.patience)
+        one = mine().get(f"{pod.uid}/{source.name}")
+        if one and one.source.unique_name != source.unique_name:
+            raise WagidError(f"two of the pod's CSI volumes are called {source.name}")
+        if one is None:
+            target = self._root / "pods" / pod.uid / "volumes/kubernetes.io~csi" / source.name / "mount"
+            staging = (
+                self._root / "plugins/kubernetes.io/csi" / source.driver / csi_sources.sha(source.handle)
+            )
+            one = Publication(
+                pod_uid=pod.uid, volumes=[], source=source, target=target, staging=staging / "globalmount"
+            )
+            self._index(one)
+        elif not one.owed:  # The driver turned it down, and its objects may have been put right since.
+            one.source = source
+        if volume["name"] not in one.volumes:
+            one.volumes.append(volume["name"])
+            await self._records.put(one.key, one)
+        return one
+
+    async def _set_up(self, pod: Pod, one: Publication) -> None:
+        source = one.source
+        driver = await self._registry.get(source.driver, self._deadlines.patience)
+        attachment = await self._attached(source) if source.attach else {}
+        secrets, tokens = (
+            await self._sources.secret(source.publish_secret),
+            await self._sources.tokens(pod, source),
+        )
+        async with self._locks.holding(source.unique_name), transport.dial(driver.endpoint) as channel:
+            if one.ended:
+                raise WagidError("the pod has ended")
+            calls = csi_calls.Calls(channel, source, self._deadlines.csi)
+            abilities = await calls.abilities()
+            how = csi_calls.capability(
+                source, abilities, (pod.spec.get("securityContext") or {}).get("fsGroup")
+            )
+            staging = (
+                one.staging if csi_calls.Can.STAGE_UNSTAGE_VOLUME in abilities and not source.inline else None
+            )
+            if staging and source.unique_name not in self._staged:
+                stage = functools.partial(
+                    calls.stage, staging, how, attachment, await self._sources.secret(source.stage_secret)
+                )
+                await self._do(one, "unstage", staging, stage)
+                self._staged.add(source.unique_name)
+            elif staging and "unstage" not in one.owed:
+                one.owed.append("unstage")
+            publish = functools.partial(calls.publish, staging, one.target, how, attachment, secrets, tokens)
+            await self._do(one, "unpublish", one.target.parent, publish)
+            if not await asyncio.to_thread(one.target.is_dir):
+                raise WagidError(f"NodePublishVolume of {source.driver} made no directory at {one.target}")
+            if one.boot != records.boot_id():
+                one.boot = records.boot_id()
+                await self._records.put(one.key, one)
+
+    async def _do(
+        self, one: Publication, undo: _Undo, directory: Path, call: Callable[[], Awaitable[None]]
+    ) -> None:
+        if first := undo not in one.owed:
+            one.owed.append(undo)
+        await self._records.put(one.key, one)
+        try:
+            await asyncio.to_thread(directory.mkdir, layout.PRIVATE, parents=True, exist_ok=True)
+            await call()
+        except OSError as error:
+            raise WagidError(f"{directory}: {error.strerror}") from error
+        except transport.CallFailed as error:
+            if first and not error.uncertain:
+                one.owed.remove(undo)
+                await self._records.put(one.key, one)
+            raise
+
+    async def _attached(self, source: csi_sources.Source) -> dict[str, str]:
+        def attached() -> bool:
+            status = ((self._node and self._node.current) or {}).get("status") or {}
+            return any(volume["name"] == source.unique_name for volume in status.get("volumesAttached") or [])
+
+        reporting = self._chores.start("report the volumes in use", self._report_in_use)
+        if errors := await chores.errors([reporting], self._deadlines.csi):
+            raise WagidError(f"cannot report the volume as in use: {errors[0]}")
+        listed = await self._node_changed.until(attached, self._deadlines.patience)
+        attachment = await self._sources.attachment(source)  # If it is not attached, this says why.
+        if not listed:
+            raise WagidError(f"{source.unique_name} is not yet in the Node's volumesAttached")
+        return attachment
+
+    async def _report_in_use(self) -> None:
+        if self._node:
+            used = [
+                name
+                for name, users in self._by_volume.items()
+                if any(one.source.attach for one in users.values())
+            ]
+            await self._node.set_volumes_in_use(used)
+
+    async def _keep_publishing(self, pod: Pod, one: Publication) -> None:
+        while True:
+            await asyncio.sleep(self._deadlines.republish)
+            try:
+                await self._set_up(pod, one)
+            except WagidError as error:
+                self._events.warning(
+                    pod, "FailedMount", f"Cannot refresh the volume {one.volumes[0]}: {error}"
+                )
+
+    def _end(self, publications: list[Publication]) -> list[asyncio.Future[str]]:
+        for one in publications:
+            one.ended, one.boot = True, ""
+            if task := self._republishing.pop(one.key, None):
+                task.cancel()
+        return [
+            self._chores.start(f"release the CSI volume {one.key}", functools.partial(self._tear_down, one))
+            for one in publications
+        ]
+
+    async def _tear_down(self, one: Publication) -> None:
+        name = one.source.unique_name
+        if self._by_volume.get(name, {}).get(one.key) is not one:
+            return
+        await self._records.put(one.key, one)
+        async with self._locks.holding(name):
+            others = [other for other in self._by_volume[name].values() if other is not one]
+            unstage = "unstage" in one.owed and not any("unstage" in other.owed for other in others)
+            if unstage or "unpublish" in one.owed:
+                async with transport.dial((await self._registry.get(one.source.driver)).endpoint) as channel:
+                    calls = csi_calls.Calls(channel, one.source, self._deadlines.csi)
+                    if "unpublish" in one.owed:
+                        await calls.unpublish(one.target)
+                        await asyncio.to_thread(_remove_empty, one.target, 0)
+                        one.owed.remove("unpublish")
+                        await self._records.put(one.key, one)
+                    if unstage:
+                        self._staged.discard(name)
+                        await calls.unstage(one.staging)
+            await asyncio.to_thread(_remove_empty, one.target, 4)
+            if not others:
+                await asyncio.to_thread(_remove_empty, one.staging, 1)
+            await self._records.delete(one.key)
+            for index, key in ((self._by_pod, one.pod_uid), (self._by_volume, name)):
+                del index[key][one.key]
+                if not index[key]:
+                    del index[key]
+        if one.source.attach:
+            self._chores.start("report the volumes in use", self._report_in_use)
+
+    def _index(self, one: Publication) -> None:
+        self._by_pod.setdefault(one.pod_uid, {})[one.key] = one
+        self._by_volume.setdefault(one.source.unique_name, {})[one.key] = one
+
+
+def _remove_empty(directory: Path, parents: int) -> None:
+    """Remove `directory` and so many of its parents, as far as they are empty. A live mount is an error."""
+    try:
+        directory.rmdir()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise WagidError(f"{directory} is still mounted") from None
+        if parents:
+            log.warning("%s is left in place: %s", directory, error.strerror)
+        return
+    for parent in directory.parents[:parents]:
+        with contextlib.suppress(OSError):
+            parent.rmdir()

@@ -1,0 +1,103 @@
+"""Calls to a CSI driver's Node service."""
+
+from collections.abc import Awaitable, Collection, Mapping
+from pathlib import Path
+
+import grpc
+
+from wagid.plugins.csi_sources import Source
+from wagid.protos import csi_pb2 as wire
+from wagid.protos import csi_pb2_grpc, transport
+
+Can = wire.NodeServiceCapability.RPC
+_Mode = wire.VolumeCapability.AccessMode
+# For each of Kubernetes' modes: CSI's, and CSI's for a driver with SINGLE_NODE_MULTI_WRITER.
+_MODES = {
+    "ReadWriteOnce": (_Mode.SINGLE_NODE_WRITER, _Mode.SINGLE_NODE_MULTI_WRITER),
+    "ReadWriteOncePod": (_Mode.SINGLE_NODE_WRITER, _Mode.SINGLE_NODE_SINGLE_WRITER),
+    "ReadOnlyMany": (_Mode.MULTI_NODE_READER_ONLY, _Mode.MULTI_NODE_READER_ONLY),
+    "ReadWriteMany": (_Mode.MULTI_NODE_MULTI_WRITER, _Mode.MULTI_NODE_MULTI_WRITER),
+}
+
+
+def capability(source: Source, abilities: Collection[int], fs_group: int | None) -> wire.VolumeCapability:
+    group = str(fs_group) if fs_group is not None and Can.VOLUME_MOUNT_GROUP in abilities else ""
+    return wire.VolumeCapability(
+        mount=wire.VolumeCapability.MountVolume(
+            fs_type=source.fs_type, mount_flags=source.mount_flags, volume_mount_group=group
+        ),
+        access_mode=_Mode(mode=_MODES[source.access_mode][Can.SINGLE_NODE_MULTI_WRITER in abilities]),
+    )
+
+
+class Calls:
+    """About one volume. Each raises transport.CallFailed."""
+
+    def __init__(self, channel: grpc.aio.Channel, source: Source, deadline: float) -> None:
+        self._stub = csi_pb2_grpc.NodeStub(channel)
+        self._source = source
+        self._deadline = deadline
+
+    async def abilities(self) -> set[int]:
+        call = self._stub.NodeGetCapabilities(wire.NodeGetCapabilitiesRequest(), timeout=self._deadline)
+        response = await transport.answer(f"NodeGetCapabilities of {self._source.driver}", call)
+        return {one.rpc.type for one in response.capabilities}
+
+    async def stage(
+        self,
+        staging: Path,
+        how: wire.VolumeCapability,
+        attachment: Mapping[str, str],
+        secrets: Mapping[str, str],
+    ) -> None:
+        request = wire.NodeStageVolumeRequest(
+            volume_id=self._source.handle,
+            publish_context=attachment,
+            staging_target_path=str(staging),
+            volume_capability=how,
+            secrets=secrets,
+            volume_context=self._source.attributes,
+        )
+        call = self._stub.NodeStageVolume(request, timeout=self._deadline)
+        await transport.answer(f"NodeStageVolume of {self._source.driver}", call)
+
+    async def publish(
+        self,
+        staging: Path | None,
+        target: Path,
+        how: wire.VolumeCapability,
+        attachment: Mapping[str, str],
+        secrets: Mapping[str, str],
+        tokens: Mapping[str, str],
+    ) -> None:
+        request = wire.NodePublishVolumeRequest(
+            volume_id=self._source.handle,
+            publish_context=attachment,
+            staging_target_path=str(staging or ""),
+            target_path=str(target),
+            volume_capability=how,
+            readonly=self._source.read_only,
+            secrets=secrets,
+            volume_context={**self._source.attributes, **self._source.pod_info, **tokens},
+        )
+        call = self._stub.NodePublishVolume(request, timeout=self._deadline)
+        await transport.answer(f"NodePublishVolume of {self._source.driver}", call)
+
+    async def unpublish(self, target: Path) -> None:
+        request = wire.NodeUnpublishVolumeRequest(volume_id=self._source.handle, target_path=str(target))
+        await self._undo(
+            "NodeUnpublishVolume", self._stub.NodeUnpublishVolume(request, timeout=self._deadline)
+        )
+
+    async def unstage(self, staging: Path) -> None:
+        request = wire.NodeUnstageVolumeRequest(
+            volume_id=self._source.handle, staging_target_path=str(staging)
+        )
+        await self._undo("NodeUnstageVolume", self._stub.NodeUnstageVolume(request, timeout=self._deadline))
+
+    async def _undo(self, method: str, call: Awaitable[object]) -> None:
+        try:
+            await transport.answer(f"{method} of {self._source.driver}", call)
+        except transport.CallFailed as error:
+            if error.code is not grpc.StatusCode.NOT_FOUND:  # Done before a crash, or never begun.
+                raise

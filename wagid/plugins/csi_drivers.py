@@ -1,0 +1,129 @@
+"""Registers CSI drivers, and tells the cluster of them through the CSINode and the Node."""
+
+import contextlib
+import json
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass
+
+from wagid.cluster.client import Api, NotFound
+from wagid.cluster.node import Node
+from wagid.errors import WagidError
+from wagid.model import Json
+from wagid.plugins import chores, drivers, names, waiting, watcher
+from wagid.protos import csi_pb2, csi_pb2_grpc, transport
+
+NODE_IDS = "csi.volume.kubernetes.io/nodeid"
+_CSI_NODES = "/apis/storage.k8s.io/v1/csinodes"
+_MAX_NODE_ID = 256  # The API server's limit. One bad entry would keep every driver out of the CSINode.
+
+
+@dataclass(eq=False)
+class Driver(drivers.Driver):
+    node_id: str
+    max_volumes: int
+    topology: dict[str, str]
+
+    def entry(self) -> Json:
+        """Its item in the CSINode's `spec.drivers`."""
+        limit = {"allocatable": {"count": min(self.max_volumes, 2**31 - 1)}} if self.max_volumes > 0 else {}
+        return {
+            "name": self.name,
+            "nodeID": self.node_id,
+            "topologyKeys": sorted(self.topology) or None,
+            **limit,
+        }
+
+
+def check_versions(offered: Sequence[str]) -> None:
+    if not any(re.match(r"\s*v?1\.\d+", version) for version in offered):
+        raise WagidError(f"none of the CSI versions {list(offered)} is supported; use 1.x")
+
+
+class CsiDrivers:
+    def __init__(
+        self, api: Api | None, node: Node | None, deadlines: waiting.Deadlines, background: chores.Chores
+    ) -> None:
+        self.registry = drivers.Drivers[Driver]("CSI", self._changed)
+        self._api, self._node = api, node
+        self._deadlines = deadlines
+        self._chores = background
+        self._node_uid = ""  # Empty until the drivers from before a restart have registered again.
+
+    @contextlib.asynccontextmanager
+    async def host(self, offer: watcher.Offer) -> AsyncIterator[None]:
+        names.check_driver(offer.name)
+        check_versions(offer.versions)
+        async with transport.dial(offer.endpoint) as channel:
+            call = csi_pb2_grpc.NodeStub(channel).NodeGetInfo(
+                csi_pb2.NodeGetInfoRequest(), timeout=self._deadlines.csi
+            )
+            info = await transport.answer(f"NodeGetInfo of {offer.name}", call)
+        if not 0 < len(info.node_id.encode()) <= _MAX_NODE_ID:
+            raise WagidError(f"the node_id from NodeGetInfo must have 1 to {_MAX_NODE_ID} bytes")
+        topology = dict(info.accessible_topology.segments)
+        for key, value in topology.items():
+            names.check_label(key, value)
+        self._missing_labels(topology)
+        driver = Driver(offer.name, offer.endpoint, True, info.node_id, info.max_volumes_per_node, topology)
+        with self.registry.registered(driver):
+            yield
+
+    async def announce(self, settled: Callable[[], Awaitable[None]]) -> None:
+        def seen(node: Json) -> None:
+            if node["metadata"]["uid"] != self._node_uid:
+                self._node_uid = node["metadata"]["uid"]
+                self._changed("")
+
+        if self._node:
+            await settled()
+            seen(await self._node.registered())
+            self._node.on_change(seen)
+
+    def _changed(self, name: str) -> None:
+        self._chores.hurry()
+        if self._node_uid:
+            self._chores.start("update the CSINode", self._update_csi_node)
+            self._chores.start("put CSI drivers on the Node", self._update_node)
+
+    def _missing_labels(self, topology: dict[str, str]) -> dict[str, str]:
+        labels = self._node.labels() if self._node else {}
+        for key, value in topology.items():
+            if labels.get(key, value) != value:
+                raise WagidError(
+                    f"the topology {key}={value} contradicts the Node's label {key}={labels[key]}"
+                )
+        return {key: value for key, value in topology.items() if key not in labels}
+
+    async def _update_node(self) -> None:
+        assert self._node
+        node, present = await self._node.registered(), self.registry.all()
+        labels = self._missing_labels(
+            {key: value for driver in present for key, value in driver.topology.items()}
+        )
+        ids = {driver.name: driver.node_id for driver in present}
+        annotation = json.dumps(ids, separators=(",", ":")) if ids else None
+        if labels or annotation != (node["metadata"].get("annotations") or {}).get(NODE_IDS):
+            await self._node.patch_metadata(labels=labels, annotations={NODE_IDS: annotation})
+
+    async def _update_csi_node(self) -> None:
+        assert self._api and self._node
+        name, uid = self._node.name, (await self._node.registered())["metadata"]["uid"]
+        path, wanted = f"{_CSI_NODES}/{name}", [driver.entry() for driver in self.registry.all()]
+        current = None
+        with contextlib.suppress(NotFound):
+            found = await self._api.get(path)
+            if any(owner["uid"] == uid for owner in found["metadata"].get("ownerReferences") or []):
+                current = found
+            else:  # The garbage collector is about to take it, with the earlier Node of this name.
+                await self._api.delete(path)
+        if current is None:
+            owner = {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}
+            metadata = {"name": name, "ownerReferences": [owner]}
+            body = {"apiVersion": "storage.k8s.io/v1", "kind": "CSINode", "metadata": metadata}
+            await self._api.create(_CSI_NODES, {**body, "spec": {"drivers": wanted}})
+            return
+        # An entry cannot change, so one that differs goes in one write and comes back in the next.
+        for entries in ([entry for entry in current["spec"]["drivers"] or [] if entry in wanted], wanted):
+            if entries != (current["spec"]["drivers"] or []):
+                current = await self._api.replace(path, {**current, "spec": {"drivers": entries}})

@@ -1,0 +1,133 @@
+"""Calls to a DRA driver, in whichever version of the protocol it speaks."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+from pydantic import BaseModel
+
+from wagid.errors import WagidError
+from wagid.plugins import drivers
+from wagid.protos import (
+    dra_v1_pb2,
+    dra_v1_pb2_grpc,
+    dra_v1alpha2_pb2,
+    dra_v1alpha2_pb2_grpc,
+    dra_v1alpha3_pb2,
+    dra_v1alpha3_pb2_grpc,
+    dra_v1beta1_pb2,
+    dra_v1beta1_pb2_grpc,
+    transport,
+)
+
+LEGACY = "1.0.0"
+# The messages and the stub of each version. Their names agree, but their types are unrelated.
+_PROTOCOLS: dict[str, tuple[Any, Any]] = {
+    "v1.DRAPlugin": (dra_v1_pb2, dra_v1_pb2_grpc.DRAPluginStub),
+    "v1beta1.DRAPlugin": (dra_v1beta1_pb2, dra_v1beta1_pb2_grpc.DRAPluginStub),
+    LEGACY: (dra_v1alpha3_pb2, dra_v1alpha3_pb2_grpc.NodeStub),
+}
+
+
+@dataclass(eq=False)
+class Driver(drivers.Driver):
+    version: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reference:
+    namespace: str
+    uid: str
+    name: str
+    handle: str  # Sent only to legacy drivers.
+
+
+class Device(BaseModel):
+    requests: list[str] = []
+    pool: str = ""
+    name: str = ""
+    cdi_ids: list[str] = []
+
+
+# A claim's devices, or what went wrong with it.
+Outcome = list[Device] | str
+
+
+def pick_version(offered: Sequence[str]) -> str:
+    """The driver's first choice among the current versions, else the legacy one."""
+    usable = [version for version in offered if version in _PROTOCOLS]
+    if not usable:
+        raise WagidError(
+            f"none of the versions {list(offered)} is supported; use one of {', '.join(_PROTOCOLS)}"
+        )
+    return min(usable, key=lambda version: version == LEGACY)
+
+
+async def call(
+    driver: Driver, claims: Sequence[Reference], deadline: float, *, prepare: bool
+) -> dict[str, Outcome]:
+    """Prepare or unprepare in one batch. Every claim gets an outcome, under its UID."""
+    method = "NodePrepareResources" if prepare else "NodeUnprepareResources"
+    what = f"{method} of {driver.name}"
+    wire, stub = _PROTOCOLS[driver.version]
+    request = getattr(wire, f"{method}Request")()
+    for claim in claims:
+        handle = {"resource_handle": claim.handle} if driver.version == LEGACY else {}
+        request.claims.add(namespace=claim.namespace, uid=claim.uid, name=claim.name, **handle)
+    async with transport.dial(driver.endpoint) as channel:
+        try:
+            response = await transport.answer(what, getattr(stub(channel), method)(request, timeout=deadline))
+        except transport.CallFailed as error:
+            if driver.version == LEGACY and error.code is grpc.StatusCode.UNIMPLEMENTED:
+                singly = [_call_v1alpha2(driver, channel, claim, deadline, prepare) for claim in claims]
+                return dict(zip((claim.uid for claim in claims), await asyncio.gather(*singly), strict=True))
+            return {claim.uid: str(error) for claim in claims}
+    if strays := set(response.claims) - {claim.uid for claim in claims}:
+        return {claim.uid: f"{what} answered for the unknown claim {min(strays)[:100]!r}" for claim in claims}
+    return {claim.uid: _outcome(what, claim, response.claims.get(claim.uid)) for claim in claims}
+
+
+def _outcome(what: str, claim: Reference, result: Any) -> Outcome:
+    if result is None:
+        return f"{what} left out the claim {claim.name}"
+    if result.error:
+        return f"{what} failed for the claim {claim.name}: {result.error[: transport.MAX_DETAIL_CHARACTERS]}"
+    if isinstance(result, dra_v1alpha3_pb2.NodePrepareResourceResponse):
+        return [Device(cdi_ids=list(result.cdi_devices))]
+    return [
+        Device(
+            requests=list(one.request_names),
+            pool=one.pool_name,
+            name=one.device_name,
+            cdi_ids=list(one.cdi_device_ids),
+        )
+        for one in getattr(result, "devices", ())
+    ]
+
+
+async def _call_v1alpha2(
+    driver: Driver, channel: grpc.aio.Channel, claim: Reference, deadline: float, prepare: bool
+) -> Outcome:
+    stub, about = dra_v1alpha2_pb2_grpc.NodeStub(channel), f"of {driver.name} for the claim {claim.name}"
+    fields = {
+        "namespace": claim.namespace,
+        "claim_uid": claim.uid,
+        "claim_name": claim.name,
+        "resource_handle": claim.handle,
+    }
+    try:
+        if prepare:
+            preparing = stub.NodePrepareResource(
+                dra_v1alpha2_pb2.NodePrepareResourceRequest(**fields), timeout=deadline
+            )
+            response = await transport.answer(f"NodePrepareResource {about}", preparing)
+            return [Device(cdi_ids=list(response.cdi_devices))]
+        undoing = stub.NodeUnprepareResource(
+            dra_v1alpha2_pb2.NodeUnprepareResourceRequest(**fields), timeout=deadline
+        )
+        await transport.answer(f"NodeUnprepareResource {about}", undoing)
+    except transport.CallFailed as error:
+        return str(error)
+    return []

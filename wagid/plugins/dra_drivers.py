@@ -1,0 +1,99 @@
+"""Registers DRA drivers, follows their connections, and deletes the ResourceSlices of those that are gone."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+import grpc
+
+from wagid.cluster.client import Api, Conflict, NotFound
+from wagid.cluster.node import Node
+from wagid.model import Json
+from wagid.plugins import chores, dra_calls, drivers, names, waiting, watcher
+from wagid.protos import transport
+
+log = logging.getLogger(__name__)
+
+_SLICES = "/apis/resource.k8s.io/v1/resourceslices"
+
+
+class DraDrivers:
+    def __init__(
+        self, api: Api | None, node: Node | None, deadlines: waiting.Deadlines, background: chores.Chores
+    ) -> None:
+        self.registry = drivers.Drivers[dra_calls.Driver]("DRA", self._changed)
+        self._api, self._node = api, node
+        self._deadlines = deadlines
+        self._chores = background
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+
+    @contextlib.asynccontextmanager
+    async def host(self, offer: watcher.Offer) -> AsyncIterator[None]:
+        names.check_driver(offer.name)
+        driver = dra_calls.Driver(offer.name, offer.endpoint, True, dra_calls.pick_version(offer.versions))
+        async with transport.dial(driver.endpoint) as channel:
+            with self.registry.registered(driver):
+                following = asyncio.create_task(self._follow(driver, channel))
+                try:
+                    yield
+                finally:
+                    await waiting.cancel([following])
+
+    async def clear_old_slices(self, settled: Callable[[], Awaitable[None]]) -> None:
+        """Of the slices from before this start, only those whose drivers are still here stay."""
+
+        async def clear() -> None:
+            old = await self._slices()
+            await settled()
+            await self._delete(old)
+
+        if self._node:
+            await self._node.registered()
+            self._chores.start("delete old ResourceSlices", clear)
+
+    async def _follow(self, driver: dra_calls.Driver, channel: grpc.aio.Channel) -> None:
+        """A killed driver leaves its socket behind, so only the connection tells."""
+        while True:
+            state = channel.get_state(try_to_connect=True)
+            if state in (grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE):
+                connected = state is grpc.ChannelConnectivity.READY
+                if connected != driver.connected:
+                    driver.connected = connected
+                    self.registry.changed(driver.name)
+            await channel.wait_for_state_change(state)
+
+    def _present(self, name: str) -> bool:
+        driver = self.registry.find(name)
+        return driver is not None and driver.connected
+
+    def _changed(self, name: str) -> None:
+        async def clear() -> None:
+            await self._delete([found for found in await self._slices() if found["spec"]["driver"] == name])
+
+        def expire() -> None:
+            del self._timers[name]
+            self._chores.start(f"delete the ResourceSlices of {name}", clear)
+
+        if self._present(name):
+            self._chores.hurry()
+            if timer := self._timers.pop(name, None):
+                timer.cancel()
+        elif name not in self._timers:
+            self._timers[name] = asyncio.get_running_loop().call_later(self._deadlines.driver_gone, expire)
+
+    async def _slices(self) -> list[Json]:
+        if self._api and self._node:
+            with contextlib.suppress(NotFound):  # A cluster from before DRA.
+                listed = await self._api.get(_SLICES, fieldSelector=f"spec.nodeName={self._node.name}")
+                return list(listed["items"])
+        return []
+
+    async def _delete(self, slices: list[Json]) -> None:
+        for found in slices:
+            name, driver = found["metadata"]["name"], found["spec"]["driver"]
+            if self._api and not self._present(driver):
+                with contextlib.suppress(NotFound, Conflict):  # Its driver came back and rewrote it.
+                    same = {key: found["metadata"][key] for key in ("uid", "resourceVersion")}
+                    await self._api.delete(f"{_SLICES}/{name}", {"preconditions": same})
+                    log.info("deleted the ResourceSlice %s, since its driver %s is gone", name, driver)

@@ -1,0 +1,231 @@
+"""The device plugins that are connected, and the devices that each of them lists."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+from pydantic import BaseModel
+
+from wagid.errors import WagidError
+from wagid.host import inotify
+from wagid.plugins import chores, layout, names, waiting, watcher
+from wagid.plugins.records import Records
+from wagid.protos import deviceplugin_pb2 as wire
+from wagid.protos import deviceplugin_pb2_grpc, transport
+
+log = logging.getLogger(__name__)
+
+VERSION = "v1beta1"
+HEALTHY = "Healthy"
+
+Counts = dict[str, int]
+
+
+class _Known(BaseModel):
+    """A resource that the Node advertises, and that a restarted wagid must set to 0 until it is back."""
+
+    resource: str
+
+
+@dataclass(eq=False)
+class Plugin:
+    """One connection. A plugin that registers again gets another."""
+
+    stub: deviceplugin_pb2_grpc.DevicePluginStub
+    options: wire.DevicePluginOptions
+    endpoint: Path
+    identity: watcher.Identity | None
+    listed: bool = False
+    task: asyncio.Task[None] = field(init=False)
+
+
+@dataclass
+class Resource:
+    plugin: Plugin | None = None
+    devices: dict[str, wire.Device] = field(default_factory=dict)
+    expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def live(self) -> Plugin | None:
+        """The plugin, once it has listed its devices."""
+        return self.plugin if self.plugin and self.plugin.listed else None
+
+    def healthy(self) -> list[str]:
+        return [id for id, device in self.devices.items() if device.health == HEALTHY] if self.live else []
+
+
+class Inventory:
+    def __init__(
+        self,
+        where: layout.Layout,
+        state_dir: Path,
+        deadlines: waiting.Deadlines,
+        background: chores.Chores,
+        advertise: Callable[[Counts, Counts], None],
+    ) -> None:
+        self.resources: dict[str, Resource] = {}
+        self.changed = waiting.Signal()
+        self._layout = where
+        self._records = Records(state_dir, "device-resources", _Known)
+        self._deadlines = deadlines
+        self._chores = background
+        self._advertise = advertise
+        self._counts: dict[str, tuple[int, int]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._server: grpc.aio.Server | None = None
+
+    async def restore(self) -> None:
+        for known in await asyncio.to_thread(self._records.load):
+            self.resources[known.resource] = Resource()
+            self._lost(known.resource)
+
+    async def listen(self) -> None:
+        """Remove every socket, which is how plugins learn to register again, and serve kubelet.sock."""
+        if self._server:
+            await self._server.stop(None)
+            self._server = None
+        await asyncio.to_thread(_remove_sockets, self._layout.device_plugins)
+        service = _Registration(self)
+        self._server = await transport.serve(
+            self._layout.device_socket,
+            lambda server: deviceplugin_pb2_grpc.add_RegistrationServicer_to_server(service, server),
+        )
+
+    async def watch(self) -> None:
+        """Put kubelet.sock back if it is removed, and drop the plugins that withdraw their sockets."""
+        async for _ in inotify.changes(self._layout.device_plugins):
+            if watcher.identity(self._layout.device_socket) is None:
+                log.warning("%s was removed, and is made again", self._layout.device_socket)
+                await self.listen()
+            for resource in self.resources.values():
+                if resource.plugin and watcher.identity(resource.plugin.endpoint) != resource.plugin.identity:
+                    resource.plugin.task.cancel()
+
+    def fall_silent(self) -> None:
+        self._advertise = lambda capacity, allocatable: None
+
+    async def close(self) -> None:
+        if self._server:
+            await self._server.stop(None)
+        await waiting.cancel(self._tasks)
+        for resource in self.resources.values():
+            if resource.expiry:
+                resource.expiry.cancel()
+
+    async def register(self, request: wire.RegisterRequest) -> None:
+        if request.version != VERSION:
+            raise WagidError(f"version {request.version[:100]!r} is not supported; use {VERSION}")
+        directory = self._layout.device_plugins
+        await self._connect(request.resource_name, layout.confine(request.endpoint, directory, [directory]))
+
+    @contextlib.asynccontextmanager
+    async def host(self, offer: watcher.Offer) -> AsyncIterator[None]:
+        """The other way in: through plugins_registry/."""
+        if VERSION not in offer.versions:
+            raise WagidError(f"none of the versions {list(offer.versions)} is supported; use {VERSION}")
+        plugin = await self._connect(offer.name, offer.endpoint)
+        try:
+            yield
+        finally:
+            await waiting.cancel([plugin.task])
+
+    async def _connect(self, name: str, endpoint: Path) -> Plugin:
+        if not names.is_extended_resource(name):
+            raise WagidError(f"the resource name {name[:400]!r} is invalid; use one like example.com/serial")
+        channel = transport.dial(endpoint)
+        try:
+            stub = deviceplugin_pb2_grpc.DevicePluginStub(channel)
+            call = stub.GetDevicePluginOptions(
+                wire.Empty(), timeout=self._deadlines.register, wait_for_ready=True
+            )
+            options = await transport.answer(f"GetDevicePluginOptions at {endpoint}", call)
+        except BaseException:
+            await channel.close()
+            raise
+        resource = self.resources.setdefault(name, Resource())
+        if resource.plugin:
+            resource.plugin.task.cancel()
+        if resource.expiry:
+            resource.expiry.cancel()
+        resource.plugin = plugin = Plugin(stub, options, endpoint, watcher.identity(endpoint))
+        plugin.task = asyncio.create_task(self._follow(name, plugin, channel))
+        self._tasks.add(plugin.task)
+        plugin.task.add_done_callback(lambda task: self._ended(name, plugin))
+        self._chores.start(f"record {name}", lambda: self._records.put(name, _Known(resource=name)))
+        return plugin
+
+    async def _follow(self, name: str, plugin: Plugin, channel: grpc.aio.Channel) -> None:
+        try:
+            async with channel:
+                async for response in plugin.stub.ListAndWatch(wire.Empty()):
+                    if not isinstance(response, wire.ListAndWatchResponse):
+                        log.warning("the device plugin for %s sent a list that is not a valid message", name)
+                        return
+                    self.resources[name].devices = {
+                        device.ID: device for device in response.devices if device.ID
+                    }
+                    plugin.listed = True
+                    self._recount(name)
+            log.info("the device plugin for %s has gone", name)
+        except grpc.aio.AioRpcError as error:
+            log.warning(
+                "the device plugin for %s has gone: %s", name, transport.failure("ListAndWatch", error)
+            )
+
+    def _ended(self, name: str, plugin: Plugin) -> None:
+        self._tasks.discard(plugin.task)
+        if self.resources[name].plugin is plugin:  # Its end must not take its successor down.
+            self.resources[name].plugin = None
+            self._lost(name)
+        else:
+            self._recount(name)
+
+    def _lost(self, name: str) -> None:
+        def expire() -> None:
+            self.resources[name].devices = {}
+            self._recount(name)
+            self._chores.start(f"record {name}", lambda: self._records.delete(name))
+
+        self.resources[name].expiry = asyncio.get_running_loop().call_later(
+            self._deadlines.plugin_gone, expire
+        )
+        self._recount(name)
+
+    def _recount(self, name: str) -> None:
+        resource = self.resources[name]
+        counts = len(resource.devices), len(resource.healthy())
+        if self._counts.get(name) != counts:
+            self._counts[name] = counts
+            self._advertise(
+                {key: listed for key, (listed, _) in self._counts.items()},
+                {key: healthy for key, (_, healthy) in self._counts.items()},
+            )
+        self.changed.fire()
+
+
+class _Registration(deviceplugin_pb2_grpc.RegistrationServicer):
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory = inventory
+
+    async def Register(
+        self, request: wire.RegisterRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> wire.Empty:
+        try:
+            await self._inventory.register(request)
+        except WagidError as error:
+            log.warning("a device plugin was refused: %s", error)
+            await context.abort(grpc.StatusCode.UNKNOWN, str(error))
+        log.info("registered the device plugin for %s", request.resource_name)
+        return wire.Empty()
+
+
+def _remove_sockets(directory: Path) -> None:
+    directory.mkdir(layout.PRIVATE, parents=True, exist_ok=True)
+    for entry in directory.iterdir():
+        if entry.is_socket():
+            entry.unlink(missing_ok=True)

@@ -1,0 +1,152 @@
+"""Who holds which device: the PodResources API, and the rows of `wagid devices`."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from wagid.model import Json, Pod
+from wagid.plugins.allocator import Allocator
+from wagid.plugins.claims import Claim, Claims
+from wagid.plugins.inventory import Inventory
+from wagid.protos import podresources_pb2 as wire
+from wagid.protos import podresources_pb2_grpc, transport
+
+CALLS_PER_SECOND = 100
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def rows(inventory: Inventory, allocator: Allocator, claims: Claims) -> list[Json]:
+    found: dict[tuple[str, str, str, str], Json] = {}
+
+    def row(kind: str, resource: str, id: str, claim: str = "") -> Json:
+        new = {
+            "kind": kind,
+            "resource": resource,
+            "id": id,
+            "health": "Unknown",
+            "holders": [],
+            "claim": claim,
+        }
+        return found.setdefault((kind, resource, id, claim), new)
+
+    for name, resource in inventory.resources.items():
+        healthy = set(resource.healthy())
+        for id in resource.devices:
+            health = "Healthy" if id in healthy else "Unhealthy" if resource.live else "Unknown"
+            row("DevicePlugin", name, id)["health"] = health
+    for holder in allocator.holders.values():
+        for assignment in holder.assignments:
+            for id in assignment.ids:
+                container = f"{holder.namespace}/{holder.name}/{assignment.container}"
+                row("DevicePlugin", assignment.resource, id)["holders"].append(container)
+    for claim in claims.claims.values():
+        for driver, pool, device in claim.allocated:
+            users = sorted(f"{claim.namespace}/{user.name}" for user in claim.pods.values())
+            row("DRA", driver, f"{pool}/{device}", f"{claim.namespace}/{claim.name}")["holders"] = users
+    return [found[key] for key in sorted(found)]
+
+
+class Lister(podresources_pb2_grpc.PodResourcesListerServicer):
+    def __init__(
+        self, pods: Mapping[str, Pod], inventory: Inventory, allocator: Allocator, claims: Claims
+    ) -> None:
+        self._pods = pods
+        self._inventory = inventory
+        self._allocator = allocator
+        self._claims = claims
+        self._allowance, self._counted = float(CALLS_PER_SECOND), time.monotonic()
+
+    async def List(
+        self, request: wire.ListPodResourcesRequest, context: _Context
+    ) -> wire.ListPodResourcesResponse:
+        await self._limit(context)
+        return wire.ListPodResourcesResponse(
+            pod_resources=[self._describe(uid, *name) for uid, name in self._names().items()]
+        )
+
+    async def Get(
+        self, request: wire.GetPodResourcesRequest, context: _Context
+    ) -> wire.GetPodResourcesResponse:
+        await self._limit(context)
+        wanted = request.pod_namespace, request.pod_name
+        if uids := [uid for uid, name in self._names().items() if name == wanted]:
+            return wire.GetPodResourcesResponse(pod_resources=self._describe(uids[-1], *wanted))
+        await context.abort(grpc.StatusCode.UNKNOWN, f"pod {wanted[1]} in namespace {wanted[0]} not found")
+
+    async def GetAllocatableResources(
+        self, request: wire.AllocatableResourcesRequest, context: _Context
+    ) -> wire.AllocatableResourcesResponse:
+        await self._limit(context)
+        devices = [
+            device
+            for name, resource in self._inventory.resources.items()
+            for device in self._devices(name, resource.healthy())
+        ]
+        return wire.AllocatableResourcesResponse(devices=devices)
+
+    async def _limit(self, context: _Context) -> None:
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._counted) * CALLS_PER_SECOND, CALLS_PER_SECOND)
+        self._counted = now
+        if self._allowance < 1:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
+        self._allowance -= 1
+
+    def _names(self) -> dict[str, tuple[str, str]]:
+        """Just after a restart, holders count though their pods are not back yet: plugins reclaim by this."""
+        holders = {uid: (holder.namespace, holder.name) for uid, holder in self._allocator.holders.items()}
+        return holders | {uid: (pod.namespace, pod.name) for uid, pod in self._pods.items()}
+
+    def _describe(self, uid: str, namespace: str, name: str) -> wire.PodResources:
+        holder, held = self._allocator.holders.get(uid), self._claims.of_pod(uid)
+        assignments = [one for one in holder.assignments if not one.lends] if holder else []
+        containers: list[Json] = [
+            {"name": each} for each in dict.fromkeys(one.container for one in assignments)
+        ]
+        if pod := self._pods.get(uid):
+            containers = [
+                one for one in pod.init_containers if one.get("restartPolicy") == "Always"
+            ] + pod.containers
+        described = wire.PodResources(name=name, namespace=namespace)
+        for container in containers:
+            entry = described.containers.add(name=container["name"])
+            for one in assignments:
+                if one.container == container["name"]:
+                    entry.devices.extend(self._devices(one.resource, one.ids))
+            uses = dict.fromkeys(
+                use["name"] for use in (container.get("resources") or {}).get("claims") or []
+            )
+            entry.dynamic_resources.extend(_dynamic(held[use]) for use in uses if use in held)
+        return described
+
+    def _devices(self, resource: str, ids: Iterable[str]) -> list[wire.ContainerDevices]:
+        known = self._inventory.resources[resource].devices if resource in self._inventory.resources else {}
+        described = []
+        for id in ids:
+            nodes = [wire.NUMANode(ID=node.ID) for node in known[id].topology.nodes] if id in known else []
+            topology = wire.TopologyInfo(nodes=nodes) if nodes else None
+            described.append(
+                wire.ContainerDevices(resource_name=resource, device_ids=[id], topology=topology)
+            )
+        return described
+
+
+def _dynamic(claim: Claim) -> wire.DynamicResource:
+    described = wire.DynamicResource(claim_name=claim.name, claim_namespace=claim.namespace)
+    for driver, devices in claim.devices.items():
+        for device in devices:
+            cdi_devices = [wire.CDIDevice(name=name) for name in device.cdi_ids]
+            described.claim_resources.add(
+                cdi_devices=cdi_devices, driver_name=driver, pool_name=device.pool, device_name=device.name
+            )
+    return described
+
+
+async def serve(path: Path, lister: Lister) -> grpc.aio.Server:
+    return await transport.serve(
+        path, lambda server: podresources_pb2_grpc.add_PodResourcesListerServicer_to_server(lister, server)
+    )

@@ -1,0 +1,158 @@
+"""Finds the sockets under plugins_registry/ and registers the plugin behind each while its socket lasts."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import stat
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+from wagid.errors import WagidError
+from wagid.host import inotify
+from wagid.plugins import chores, layout, waiting
+from wagid.protos import registration_pb2, registration_pb2_grpc, transport
+
+log = logging.getLogger(__name__)
+
+MAX_DEPTH = 8
+
+# A path may get a new socket between two scans, perhaps with the old inode number.
+Identity = tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Offer:
+    """What a plugin said of itself. The endpoint has been checked."""
+
+    name: str
+    endpoint: Path
+    versions: tuple[str, ...]
+
+
+# The plugin is registered inside the context. Entering it raises WagidError to refuse the plugin.
+Handler = Callable[[Offer], AbstractAsyncContextManager[None]]
+
+
+def identity(path: Path) -> Identity | None:
+    """None unless `path` is a socket."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return (status.st_ino, status.st_mtime_ns) if stat.S_ISSOCK(status.st_mode) else None
+
+
+def scan(where: layout.Layout) -> tuple[set[Path], dict[Path, Identity]]:
+    """The registry's directories, and the sockets in them."""
+    where.registry.mkdir(layout.PRIVATE, parents=True, exist_ok=True)
+    # --plugins-dir may name a directory that holds these too.
+    skipped = {where.device_plugins, *(where.root / name for name in ("pods", "pod-resources"))}
+    skipped.add(where.root / "plugins" / "kubernetes.io")
+    directories, sockets = set(), {}
+    for top, below, names in os.walk(where.registry):
+        here = Path(top)
+        directories.add(here)
+        deep = len(here.parts) - len(where.registry.parts) >= MAX_DEPTH
+        below[:] = [name for name in below if not (deep or name.startswith(".") or here / name in skipped)]
+        for path in (here / name for name in names if not name.startswith(".")):
+            if path != where.device_socket and (found := identity(path)):
+                sockets[path] = found
+    return directories, sockets
+
+
+class Watcher:
+    def __init__(self, where: layout.Layout, handlers: Mapping[str, Handler], deadline: float) -> None:
+        self._layout = where
+        self._handlers = handlers
+        self._deadline = deadline
+        self._known: dict[Path, tuple[Identity, asyncio.Task[None]]] = {}
+        self._errors: dict[Path, str] = {}
+        self._untried: set[Path] = set()
+        self._scanned = False
+        self._progress = waiting.Signal()
+
+    async def run(self) -> None:
+        """Every event, a queue overflow included, leads to a fresh scan, so none can be missed."""
+        watched = {self._layout.registry}
+        try:
+            while True:
+                async with contextlib.aclosing(inotify.changes(*watched)) as changes:  # type: ignore[type-var]
+                    async for _ in changes:
+                        directories, sockets = await asyncio.to_thread(scan, self._layout)
+                        await self._reconcile(sockets)
+                        if directories and directories != watched:
+                            watched = directories
+                            break
+        finally:
+            await self._reconcile({})
+
+    async def settled(self) -> None:
+        """Wait until the plugins that were here before wagid have had their chance to register."""
+        await self._progress.until(lambda: self._scanned and not self._untried, 3 * self._deadline)
+
+    def problems(self) -> list[str]:
+        return [f"the plugin at {path} is not registered: {error}" for path, error in self._errors.items()]
+
+    async def _reconcile(self, sockets: Mapping[Path, Identity]) -> None:
+        gone = [path for path, (known, _) in self._known.items() if sockets.get(path) != known]
+        await waiting.cancel([self._known.pop(path)[1] for path in gone])
+        for path in gone:
+            self._errors.pop(path, None)
+            self._untried.discard(path)
+        for path in sockets.keys() - self._known.keys():
+            self._untried.add(path)
+            self._known[path] = sockets[path], asyncio.create_task(self._keep_registered(path))
+        self._scanned = True
+        self._progress.fire()
+
+    async def _keep_registered(self, path: Path) -> None:
+        delays = chores.backoff()
+        while True:
+            try:
+                async with contextlib.AsyncExitStack() as registration:
+                    await self._register(path, registration)
+                    self._errors.pop(path, None)
+                    self._tried(path)
+                    await asyncio.Event().wait()
+            except WagidError as error:
+                if self._errors.get(path) != str(error):
+                    log.warning("the plugin at %s is not registered: %s", path, error)
+                self._errors[path] = str(error)
+            except Exception:
+                log.exception("the plugin at %s is not registered", path)
+            self._tried(path)
+            await asyncio.sleep(delays.next())
+
+    def _tried(self, path: Path) -> None:
+        self._untried.discard(path)
+        self._progress.fire()
+
+    async def _register(self, path: Path, registration: contextlib.AsyncExitStack) -> None:
+        roots = (self._layout.root, self._layout.registry, self._layout.device_plugins)
+        layout.confine(path.name, path.parent, roots)
+        async with transport.dial(path) as channel:
+            stub = registration_pb2_grpc.RegistrationStub(channel)
+
+            async def notify(error: str) -> None:
+                status = registration_pb2.RegistrationStatus(plugin_registered=not error, error=error)
+                call = stub.NotifyRegistrationStatus(status, timeout=self._deadline)
+                await transport.answer("NotifyRegistrationStatus", call)
+
+            info = await transport.answer(
+                "GetInfo", stub.GetInfo(registration_pb2.InfoRequest(), timeout=self._deadline)
+            )
+            try:
+                if info.type not in self._handlers:
+                    raise WagidError(f"its type {info.type!r} is not one of {', '.join(self._handlers)}")
+                endpoint = layout.confine(info.endpoint or path.name, path.parent, roots)
+                offer = Offer(info.name, endpoint, tuple(info.supported_versions))
+                await registration.enter_async_context(self._handlers[info.type](offer))
+            except WagidError as error:
+                with contextlib.suppress(transport.CallFailed):  # A refused registrar exits at once.
+                    await notify(str(error))
+                raise
+            await notify("")
+        log.info("registered %s %s at %s", info.type, info.name, endpoint)
