@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from tests.support.guests import EXAMPLES, c_guest
+from tests.support.guests import c_guest
+from tests.support.node import Node, container, is_ready, pod
 from tests.support.registry import pull_secret, tar
-from tests.support.serve import Serve
-from tests.support.tools import tool
+from tests.support.tools import ROOT, tool
+from tests.support.waiting import until
 from wagid.images.errors import PullError
 
 WASM = b"\0asm\1\0\0\0"
@@ -91,21 +92,33 @@ async def test_crane(run, pull, private_registry, tmp_path):
     assert image.digest == run("crane", "digest", name).decode().strip()
 
 
-def test_what_oras_and_crane_push_runs(run, private_registry, tmp_path):
-    module, name = c_guest(EXAMPLES / "hello-c/hello.c").read_bytes(), f"{private_registry.host}/runs"
+def test_what_oras_and_crane_push_runs_as_a_pod(run, private_registry, tmp_path, scratch, cluster, namespace):
+    module, name = c_guest(ROOT / "tests/serve/guests/probe.c").read_bytes(), f"{private_registry.host}/runs"
     (tmp_path / "app.wasm").write_bytes(module)
-    (tmp_path / "layer.tar").write_bytes(tar({"app.wasm": module}))
+    (tmp_path / "layer.tar").write_bytes(tar({"app.wasm": module, "www/page": b"text"}))
     run("oras", "push", f"{name}:oras", "app.wasm")
     run("crane", "append", "-f", "layer.tar", "-t", f"{name}:crane")
-    entries = [f'[[module]]\nroute = "/{tag}"\nmodule = "oci://{name}:{tag}"\n' for tag in ("oras", "crane")]
-    (tmp_path / "modules.toml").write_text("".join(entries))
-    server = Serve(
-        tmp_path, "-c", "modules.toml", f"--registry-ca={private_registry.host}={private_registry.ca}"
-    )
-    try:
-        assert server.ready().get("/oras") == server.get("/crane") == "Hello, world!\n"
-    finally:
-        server.stop()
+    run("crane", "mutate", f"{name}:crane", "--entrypoint=/app.wasm", "--env=FROM=image")
+    user, password = private_registry.login
+    login = [
+        f"--docker-server={private_registry.host}",
+        f"--docker-username={user}",
+        f"--docker-password={password}",
+    ]
+    cluster.kubectl("-n", namespace, "create", "secret", "docker-registry", "login", *login)
+    flags = [f"--registry-ca={private_registry.host}={private_registry.ca}", f"--docker-config={os.devnull}"]
+    with Node(scratch, cluster, flags) as node:
+        both = container(f"{name}:oras", 18081, "oras"), container(f"{name}:crane", 18082, "crane")
+        node.apply(pod("owner", *both, imagePullSecrets=[{"name": "login"}]), namespace)
+        until(lambda: is_ready(node.pod("owner", namespace)), lambda: node.pod("owner", namespace))
+        assert "GATEWAY_INTERFACE=CGI/1.1" in node.request(18081).text
+        assert "FROM=image" in node.request(18082).text
+        assert [node.request(18082, f"/?{verb}=/www/page").text for verb in ("read", "write")] == [
+            "text",
+            "failed",
+        ]
+        node.apply(pod("stranger", container(f"{name}:oras", 18083)), namespace)
+        until(lambda: "unauthorized" in cluster.kubectl("-n", namespace, "describe", "pod", "stranger"))
 
 
 async def test_push_is_read_by_others_and_by_wagid(run, pull, private_registry, tmp_path):
