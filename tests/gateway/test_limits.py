@@ -146,7 +146,10 @@ def test_buffered_bytes(probe):
             assert site.request("/", "POST", body=b"small").status == 200
             site.logged("maxBuffered")
         until(lambda: not rig.usage(site.guest).memory_bytes)
-        assert [site.request("/?echo", "POST", body=body).status for _ in range(3)] == [200] * 3
+        with site.connect() as answered:
+            answered.sendall(message("/healthz", "POST", body=body))
+            assert read_response(answered.makefile("rb")).status == 200
+            assert [site.request("/?echo", "POST", body=body).status for _ in range(3)] == [200] * 3
 
 
 def test_idle_connections_make_room_for_new_ones(probe, caplog):

@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from tests.support.gateway import Rig, descriptors, message, process_status, read_response
+from tests.support.guests import EXAMPLES
 from tests.support.ports import is_open
 from tests.support.waiting import until
 from wagid.errors import WagidError
@@ -217,3 +219,20 @@ def test_descriptors_stay_flat(probe, scratch):
         rig.run(rig.gateway.remove(many.name))
         rig.run(rig.gateway.retire(many.guest.id, 1))
         until(lambda: descriptors(pid) == before, lambda: f"{descriptors(pid)} descriptors to be {before}")
+
+
+def test_a_new_worker_gets_damaged_code_rebuilt(compiled):
+    module = compiled(EXAMPLES / "hello-wat" / "hello.wat")
+    with Rig(module) as rig:
+        site = rig.site()
+        os.truncate(module.path, 100)
+        os.kill(*rig.gateway.worker_pids(), signal.SIGKILL)
+        assert site.request().body == b"Hello, world!\n"
+
+
+def test_a_cpu_limit_holds_across_workers(rig):
+    site = rig.site(cpu_limit=0.1, timeout=1)
+    began = time.monotonic()
+    with ThreadPoolExecutor(8) as pool:
+        assert {answer.status for answer in pool.map(site.request, ["/?spin"] * 8)} <= {503, 504}
+    assert 0 < rig.usage(site.guest).cpu_seconds < 0.1 * (time.monotonic() - began) + 0.2

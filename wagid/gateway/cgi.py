@@ -19,14 +19,20 @@ VARIABLES = frozenset(
 # `Proxy` would become HTTP_PROXY, which many libraries obey.
 _WITHHELD = frozenset({b"HTTP_CONNECTION", b"HTTP_PROXY", b"HTTP_PROXY_AUTHORIZATION"})
 _AS_VARIABLE = bytes.maketrans(b"abcdefghijklmnopqrstuvwxyz-", b"ABCDEFGHIJKLMNOPQRSTUVWXYZ_")
+_PERCENT = ord("%")  # Searching for a number is faster than for a string.
 _PLACEHOLDER = re.compile(rb"\$\{(SCRIPT_NAME|ARGS)\}")
+_STANDING = (
+    b"AUTH_TYPE=%b\0CONTENT_TYPE=%b\0GATEWAY_INTERFACE=CGI/1.1\0REMOTE_ADDR=%b\0REMOTE_HOST=%b\0REMOTE_USER=\0"
+    b"SCRIPT_NAME=%b\0SERVER_NAME=%b\0SERVER_PORT=%b\0SERVER_PROTOCOL=%b\0SERVER_SOFTWARE=WAGI/1\0"
+    b"X_MATCHED_ROUTE=%b"
+)
 _PER_REQUEST = (
     b"REQUEST_METHOD=%b\0CONTENT_LENGTH=%d\0QUERY_STRING=%b\0PATH_INFO=%b\0PATH_TRANSLATED=%b\0"
     b"X_RAW_PATH_INFO=%b\0REQUEST_URI=%b\0X_FULL_URL=%b%b\0%b"
 )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Endpoints:
     """What a connection contributes to the variables."""
 
@@ -51,6 +57,8 @@ def configured(env: Mapping[str, str], reserved: Collection[str] = ()) -> bytes:
 
 def utf8(data: bytes) -> bytes:
     """Many guests abort on an environment that is not UTF-8, so other bytes are read as Latin-1."""
+    if data.isascii():
+        return data
     try:
         data.decode()
     except UnicodeDecodeError:
@@ -59,18 +67,13 @@ def utf8(data: bytes) -> bytes:
 
 
 def header_variables(
-    fields: Sequence[tuple[bytes, bytes]], configured: Collection[bytes], pass_authorization: bool
+    fields: Mapping[bytes, bytes], configured: Collection[bytes], pass_authorization: bool
 ) -> dict[bytes, bytes]:
     """The HTTP_* variables. Configured ones win over the client's, and `X-A` wins over `X_A`."""
-    values: dict[bytes, bytes] = {}
-    for name, value in fields:
-        if name in values:
-            value = values[name] + (b"; " if name == b"cookie" else b", ") + value
-        values[name] = value
     variables: dict[bytes, bytes] = {}
-    for name, value in values.items():
+    for name, value in fields.items():
         variable = b"HTTP_" + name.translate(_AS_VARIABLE)
-        if variable in _WITHHELD or variable in configured or (95 in name and variable in variables):
+        if variable in _WITHHELD or variable in configured or (variable in variables and b"_" in name):
             continue
         if pass_authorization or name != b"authorization":
             variables[variable] = value if value.isascii() else utf8(value)
@@ -82,31 +85,33 @@ def standing(
 ) -> tuple[bytes, bytes]:
     """The URL's origin and the variables that stay the same while a client repeats its headers."""
     variables = header_variables(head.fields, configured, pass_authorization)
-    authority = utf8(head.authority) or ends.default_authority
-    content_type = next((value for name, value in head.fields if name == b"content-type"), b"")
-    auth_type = variables.get(b"HTTP_AUTHORIZATION", b"").partition(b" ")
-    variables |= {
-        b"AUTH_TYPE": auth_type[0] if auth_type[1] else b"",
-        b"CONTENT_TYPE": utf8(content_type),
-        b"GATEWAY_INTERFACE": b"CGI/1.1",
-        b"REMOTE_ADDR": ends.peer,
-        b"REMOTE_HOST": ends.peer,
-        b"REMOTE_USER": b"",
-        b"SCRIPT_NAME": route.removesuffix(b"/..."),
-        b"SERVER_NAME": split_authority(authority)[0] or split_authority(ends.default_authority)[0],
-        b"SERVER_PORT": ends.port,
-        b"SERVER_PROTOCOL": head.version,
-        b"SERVER_SOFTWARE": b"WAGI/1",
-        b"X_MATCHED_ROUTE": route,
-    }
-    return ends.scheme + b"://" + authority, b"\0".join(map(b"=".join, variables.items())) + b"\0"
+    authority, host = head.authority, head.host
+    if not host:
+        authority, host = ends.default_authority, split_authority(ends.default_authority)[0]
+    scheme, space, _ = variables.get(b"HTTP_AUTHORIZATION", b"").partition(b" ")
+    content_type = utf8(head.fields.get(b"content-type", b""))
+    script, peer = route.removesuffix(b"/..."), ends.peer
+    auth_type = scheme if space else b""
+    fixed = _STANDING % (
+        auth_type,
+        content_type,
+        peer,
+        peer,
+        script,
+        utf8(host),
+        ends.port,
+        head.version,
+        route,
+    )
+    block = b"\0".join([fixed, *map(b"=".join, variables.items()), b""])
+    return ends.scheme + b"://" + utf8(authority), block
 
 
 def environment(
     standing: tuple[bytes, bytes], method: bytes, path: bytes, query: bytes | None, rest: bytes, length: int
 ) -> bytes:
     """All variables of a request. `rest` is the path after the route's fixed part."""
-    decoded = _decode(rest) if 37 in rest else rest
+    decoded = _decode(rest) if _PERCENT in rest else rest
     uri = path if query is None else path + b"?" + query
     origin, others = standing
     return _PER_REQUEST % (method, length, query or b"", decoded, decoded, rest, uri, origin, uri, others)

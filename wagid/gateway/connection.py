@@ -17,7 +17,7 @@ from wagid.gateway.wire import Wire
 from wagid.model import LATENCY_BOUNDS
 from wagid.wasm.runner import Outcome
 
-_NO_HEAD = Head(b"", b"HTTP/1.1", [], b"", 0, False, True, False)
+_NO_HEAD = Head(b"", b"HTTP/1.1", {}, b"", b"", 0, False, True, False)
 _HEALTHY = Reply(b"", 200, responses.status_line(200))
 _NOT_FOUND = Reply(b"", 404, responses.status_line(404))
 _SMALL = 16 * 1024  # Copying this much is cheaper than a second buffer, and it is worth keeping.
@@ -34,9 +34,8 @@ _LEFT = 499  # Logged for a client that did not wait.
 class Connection(Wire):
     def __init__(self, server: Server, site: Site, peer: str, port: int, on_lost: Callable[[], None]) -> None:
         super().__init__(server, site, on_lost)
-        self._peer = (peer.removeprefix("::ffff:") if "." in peer else peer).encode()
-        self._port = b"%d" % port
-        self._scheme = b"https" if site.tls else b"http"
+        address = peer.removeprefix("::ffff:") if "." in peer else peer
+        self._ends = cgi.Endpoints(b"https" if site.tls else b"http", address.encode(), b"%d" % port, b"")
         self._max_headers = server.limits.max_headers
         self._idle_timeout = server.limits.idle_timeout
         self._access_log = server.limits.access_log
@@ -81,6 +80,8 @@ class Connection(Wire):
             self.give_up(rejected.status, str(rejected))
         if at < len(data) and not self.last:
             self.keep(data, at)
+        elif self.charged and not self.run:
+            self.account()
         if self.last:
             self.carry_on()
 
@@ -169,8 +170,8 @@ class Connection(Wire):
             self._fail(503, "the container has stopped")
             return
         if route is not self._standing_for:
-            default = self.site.hostname or b"localhost:" + self._port
-            ends = cgi.Endpoints(self._scheme, self._peer, self._port, default)
+            ends = self._ends
+            ends.default_authority = self.site.hostname or b"localhost:" + ends.port
             self._standing = cgi.standing(
                 self._head, ends, route.text, guest.configured, route.pass_authorization
             )
@@ -246,15 +247,8 @@ class Connection(Wire):
         """End the current request."""
         route, elapsed = self._route, now - self._began
         if self._access_log and self._method:
-            fields = (
-                self.site.name.encode(),
-                self._peer,
-                self._request().encode(),
-                status,
-                size,
-                elapsed * 1e3,
-            )
-            self.server.reports.access(b"%b %b %b %d %d %.1fms\n" % fields)
+            told = f"{self.site.name} {self._ends.peer.decode()} {self._request()} {status} {size}"
+            self.server.reports.access(f"{told} {elapsed * 1e3:.1f}ms\n".encode())
         self._route, self._method, self.length = None, b"", 0
         if route is not None and (guest := route.guest) is not None:
             guest.latency += elapsed

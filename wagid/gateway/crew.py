@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 from wagid.backoff import Backoff
 from wagid.errors import WagidError
@@ -30,14 +30,14 @@ class Member(Process):
 
 
 class Crew:
-    """`on_join` gives a new worker its sites; `on_leave` learns that one has ended."""
+    """`on_join` gives a new worker its sites; `on_leave` runs between one's end and the next's start."""
 
     def __init__(
         self,
         limits: Json,
         on_report: Callable[[Json, bytes], None],
         on_join: Callable[[Member], None],
-        on_leave: Callable[[Member], None],
+        on_leave: Callable[[Member], Awaitable[None]],
     ) -> None:
         self.size: int = limits["workers"]
         self._limits = limits
@@ -122,10 +122,10 @@ class Crew:
         while True:
             member, since = self._members[index], time.monotonic()
             code = await member.ended()
-            self._on_leave(member)
             if self.stopping:
                 return
             log.error("gateway worker %d %s; starting another", member.pid, ending(code))
+            await self._on_leave(member)
             if time.monotonic() - since > _STABLE_AFTER:
                 backoff.reset()
             await asyncio.sleep(backoff.next())

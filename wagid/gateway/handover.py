@@ -6,6 +6,7 @@ import os
 import stat
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from wagid.errors import WagidError
 from wagid.gateway import policy, requests
@@ -70,6 +71,19 @@ async def descriptors(guest: Guest) -> list[int]:
     except asyncio.CancelledError:
         opening.add_done_callback(lambda done: None if done.exception() else close_all(done.result()))
         raise
+
+
+def stamp(fd: int) -> tuple[int, int]:
+    """Changes when the file is written to."""
+    status = os.fstat(fd)
+    return status.st_size, status.st_mtime_ns
+
+
+def reopen(path: Path, fd: int) -> tuple[int, int]:
+    """Make `fd` stand for the file that is now at `path`, and return its stamp."""
+    with path.open("rb") as file:
+        os.dup2(file.fileno(), fd, inheritable=False)
+    return stamp(fd)
 
 
 def _open(guest: Guest) -> list[int]:

@@ -19,7 +19,8 @@ def container(
 ) -> Container:
     """Set up the guest that `handover` described and opened. Raises WagidError."""
     first_device = 1 + len(spec["mounts"])
-    dirs = [(fd, *mount) for fd, mount in zip(fds[1:first_device], spec["mounts"], strict=True)]
+    dirs = [(fd, path, ro) for fd, (path, ro) in zip(fds[1:first_device], spec["mounts"], strict=True)]
+    devices = [(fd, path, how) for fd, (path, how) in zip(fds[first_device:], spec["devices"], strict=True)]
     for fd, guest_path, _ in dirs:
         if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK):
             raise WagidError(
@@ -29,7 +30,7 @@ def container(
         runner.load(Compiled.from_json(spec["module"]), fds[0]),
         env=cgi.configured(spec["env"], reserved),
         dirs=dirs,
-        devices=[(fd, *device) for fd, device in zip(fds[first_device:], spec["devices"], strict=True)],
+        devices=devices,
         instance_memory=spec["memory_limit"] or limits.max_memory,
         memory_limit=spec["memory_limit"] or None,
         cpu_limit=spec["cpu_limit"] or None,

@@ -20,7 +20,7 @@ from wagid.gateway.specs import Exit, Guest, Handler, Tls
 from wagid.gateway.tls import server_context
 from wagid.host import users
 from wagid.model import LATENCY_BOUNDS, Json, Usage
-from wagid.wasm import ledger
+from wagid.wasm import cache, ledger
 
 log = logging.getLogger(__name__)
 access_log = logging.getLogger("wagid.access")
@@ -36,6 +36,7 @@ class _Known:
     guest: Guest
     fds: list[int]
     row: int
+    stamp: tuple[int, int]  # Of the compiled code when it was opened.
     wanted: int = 0  # By calls of `serve`, under way or successful.
     sinks: dict[str, Callable[[bytes], None]] = field(default_factory=dict)
     retiring: asyncio.Task[None] | None = None
@@ -246,7 +247,7 @@ class Gateway:
             if guest.id in self._guests:
                 close_all(fds)
             elif row := self._free_rows.pop() if self._free_rows else next(self._new_rows, 0):
-                self._guests[guest.id] = _Known(guest, fds, row)
+                self._guests[guest.id] = _Known(guest, fds, row, handover.stamp(fds[0]))
                 self._past.setdefault(guest.id, Usage())
             else:
                 close_all(fds)
@@ -286,11 +287,20 @@ class Gateway:
         for site in self._sites.values():
             self._send_site(member, site)
 
-    def _on_leave(self, member: Member) -> None:
+    async def _on_leave(self, member: Member) -> None:
         for name, usage in member.usage.items():
             if name in self._past:
                 _add(self._past[name], dataclasses.replace(usage, memory_bytes=0, queued=0))
         member.usage.clear()
+        # A worker dies when the file of code that it has mapped is cut short, and so would the next.
+        for known in list(self._guests.values()):
+            if not known.retiring and handover.stamp(known.fds[0]) != known.stamp:
+                try:
+                    await cache.repair(known.guest.module)
+                    if not known.retiring:
+                        known.stamp = handover.reopen(known.guest.module.path, known.fds[0])
+                except (WagidError, OSError) as error:
+                    log.error("cannot rebuild the damaged code of %s: %s", known.guest.id, error)
 
     def _on_report(self, message: Json, payload: bytes) -> None:
         if message["op"] != "stderr":

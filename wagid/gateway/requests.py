@@ -39,8 +39,9 @@ class Head:
 
     block: bytes
     version: bytes
-    fields: list[tuple[bytes, bytes]]  # With lower-case names.
+    fields: dict[bytes, bytes]  # By lower-case name, with repeated ones joined.
     authority: bytes  # Empty if the client named no host.
+    host: bytes  # The authority without its port.
     length: int
     chunked: bool
     keep_alive: bool
@@ -49,10 +50,13 @@ class Head:
 
 class _Fields:
     def __init__(self) -> None:
-        self.fields: list[tuple[bytes, bytes]] = []
+        self.fields: dict[bytes, bytes] = {}
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self.fields.append((name.lower(), value.rstrip(b" \t")))
+        fields, name, value = self.fields, name.lower(), value.rstrip(b" \t")
+        if name in fields:
+            value = fields[name] + (b"; " if name == b"cookie" else b", ") + value
+        fields[name] = value
 
 
 def unusual_line(head: bytes) -> tuple[re.Match[bytes], bytes, bytes]:
@@ -101,41 +105,40 @@ def parse_head(block: bytes, authority: bytes = b"") -> Head:
     except httptools.HttpParserError as error:
         raise Rejected(400, f"malformed headers: {error}") from None
 
-    named: dict[bytes, list[bytes]] = {}
-    for name, value in seen.fields:
-        named.setdefault(name, []).append(value)
-    modern = version == b"HTTP/1.1"
-    hosts = named.get(b"host", [])
-    if len(hosts) > 1 or (modern and not hosts):
-        raise Rejected(400, "a request needs exactly one Host header")
-    authority = authority or (hosts[0] if hosts else b"")
-    split_authority(authority)
-    expect = _tokens(named.get(b"expect")) if modern else []
-    if expect and expect != [b"100-continue"]:
+    fields, modern = seen.fields, version == b"HTTP/1.1"
+    if modern and b"host" not in fields:
+        raise Rejected(400, "a request needs a Host header")
+    named = fields.get(b"host", b"")
+    host = split_authority(named)[0]  # This also refuses two of them, which are joined with a space.
+    if authority:
+        named, host = authority, split_authority(authority)[0]
+    expects = modern and b"expect" in fields
+    if expects and fields[b"expect"].lower() != b"100-continue":
         raise Rejected(417, "only `Expect: 100-continue` is supported")
-    connection = _tokens(named.get(b"connection"))
+    connection = _tokens(fields[b"connection"]) if b"connection" in fields else []
     keep_alive = b"close" not in connection and (modern or b"keep-alive" in connection)
-    length, chunked = _framing(named, modern)
-    return Head(block, version, seen.fields, authority, length, chunked, keep_alive, bool(expect))
+    length, chunked = _framing(fields, modern)
+    return Head(block, version, fields, named, host, length, chunked, keep_alive, expects)
 
 
-def _tokens(values: list[bytes] | None) -> list[bytes]:
-    return [token.strip(b" \t") for token in b",".join(values).lower().split(b",")] if values else []
+def _tokens(value: bytes) -> list[bytes]:
+    return [token.strip(b" \t") for token in value.lower().split(b",")]
 
 
-def _framing(named: dict[bytes, list[bytes]], modern: bool) -> tuple[int, bool]:
-    lengths, codings = named.get(b"content-length"), _tokens(named.get(b"transfer-encoding"))
-    if codings:
-        if lengths or not modern or codings[-1] != b"chunked" or b"chunked" in codings[:-1]:
+def _framing(fields: dict[bytes, bytes], modern: bool) -> tuple[int, bool]:
+    length = fields.get(b"content-length")
+    if b"transfer-encoding" in fields:
+        *others, last = _tokens(fields[b"transfer-encoding"])
+        if length is not None or not modern or last != b"chunked" or b"chunked" in others:
             raise Rejected(400, "ambiguous framing")
-        if len(codings) > 1:
+        if others:
             raise Rejected(501, "only the chunked transfer coding is supported")
         return 0, True
-    if not lengths:
+    if length is None:
         return 0, False
-    if len(lengths) > 1 or not lengths[0].isdigit() or len(lengths[0]) > 20:
+    if not length.isdigit() or len(length) > 20:
         raise Rejected(400, "ambiguous framing")
-    return int(lengths[0]), False
+    return int(length), False
 
 
 class Body:

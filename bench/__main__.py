@@ -1,0 +1,71 @@
+"""`python -m bench [PART...]`: runs parts, prints their figures and saves them as JSON."""
+
+import argparse
+import importlib
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import wagid
+
+# A part is a module with `run(options, scratch) -> dict`. It is listed with whether it runs by default.
+# In the result, `checks` maps each thing that must hold to whether it did.
+PARTS = {"throughput": True, "workers": True, "fairness": True, "endurance": True}
+
+
+def parse():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of: {', '.join(PARTS)}")
+    parser.add_argument("--seconds", type=int, default=2, help="Length of each run (default: 2)")
+    parser.add_argument("--rounds", type=int, default=3, help="Runs to take the median of (default: 3)")
+    parser.add_argument("--case", action="append", help="Only this case of `throughput`; repeatable")
+    parser.add_argument(
+        "--requests", type=int, default=1_000_000, help="For `endurance` (default: a million)"
+    )
+    parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="(default: %(default)s)")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(sorted(unknown))}")
+    if missing := [name for name in ("wrk", "taskset") if not shutil.which(name)]:
+        parser.error(f"install {' and '.join(missing)} first")
+    return options
+
+
+def machine():
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return {
+        "cpu": models[0] if models else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "kernel": platform.release(),
+        "python": platform.python_version(),
+        "wagid": wagid.__version__,
+    }
+
+
+def main():
+    options = parse()
+    sys.stdout.reconfigure(line_buffering=True)
+    results = {"machine": machine(), "seconds": options.seconds, "rounds": options.rounds}
+    print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
+    options.json.parent.mkdir(parents=True, exist_ok=True)
+    missed = 0
+    for name in options.parts or [name for name, default in PARTS.items() if default]:
+        part = importlib.import_module(f"bench.{name}")
+        print(f"\n== {name}: {part.__doc__.splitlines()[0]}")
+        with tempfile.TemporaryDirectory(prefix="wagid-") as scratch:
+            os.chmod(scratch, 0o755)
+            results[name] = part.run(options, Path(scratch))
+        for claim, held in results[name].get("checks", {}).items():
+            print(f"{'met' if held else 'MISSED'}: {claim}")
+            missed += not held
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    print(f"\nSaved in {options.json}")
+    return 1 if missed else 0
+
+
+sys.exit(main())

@@ -1,0 +1,56 @@
+"""Memory and descriptors over a million requests: good, trapping, timing out and oversized."""
+
+from collections import Counter
+
+from bench import load
+from tests.support.gateway import descriptors, process_status
+from tests.support.waiting import until
+
+GROWTH_MIB = 16  # From the first sample to the last: what leaking 20 bytes a request would add.
+_PROCESSES = ("worker", "control")
+
+
+def sample(node, requests):
+    (worker,) = load.worker_pids(node)
+    with open(f"/proc/{worker}/net/tcp") as table:  # Wait until the worker has closed wrk's connections.
+        address = bytes(reversed([int(part) for part in node.ip.split(".")])).hex().upper()
+
+        def settled():
+            table.seek(0)
+            rows = [line.split() for line in table]
+            return not any(row[1].startswith(address) and row[3] != "0A" and row[9] != "0" for row in rows)
+
+        until(settled, "the connections to close")
+    figures = {"requests": requests}
+    for name, pid in zip(_PROCESSES, (worker, node.process.pid), strict=True):
+        resident = int(process_status(pid)["RssAnon"].split()[0]) / 1024
+        figures[name] = {"pid": pid, "memory_mib": round(resident, 1), "descriptors": descriptors(pid)}
+    return figures
+
+
+def run(options, scratch):
+    statuses, samples, failed = Counter(), [], 0
+    with load.pinned_node(scratch, "--max-response-body=1Mi") as node:
+        port = load.start_pod(node, "mixed", load.probe(), {"wagid/timeout": "250ms"})
+        while statuses.total() < options.requests or len(samples) < 2:
+            result = load.wrk(f"http://{node.ip}:{port}/", 5, "mixed", connections=32)
+            statuses.update(result["statuses"])
+            failed += result["socket_errors"]
+            samples.append(now := sample(node, statuses.total()))
+            parts = (
+                f"{name} {now[name]['memory_mib']} MiB, {now[name]['descriptors']} fds" for name in _PROCESSES
+            )
+            print(f"{now['requests']:>10,} requests: {'; '.join(parts)}")
+    print(f"statuses {dict(sorted(statuses.items()))}, {failed} socket errors")
+
+    def growth(key):
+        return max(samples[-1][name][key] - samples[0][name][key] for name in _PROCESSES)
+
+    checks = {
+        "every kind of request was answered": set(statuses) >= {"200", "413", "500", "502", "504"}
+        and not failed,
+        "the worker was never replaced": len({each["worker"]["pid"] for each in samples}) == 1,
+        f"memory grew by less than {GROWTH_MIB} MiB": growth("memory_mib") < GROWTH_MIB,
+        "descriptors are flat": growth("descriptors") <= 2,  # A log file may be open at one moment only.
+    }
+    return {"samples": samples, "statuses": statuses, "socket_errors": failed, "checks": checks}
