@@ -188,7 +188,7 @@ def test_exec_on_a_terminal(kubectl, key, code):
     with open(ours, "r+b", buffering=0) as terminal, open(theirs, "rb"):
         process = kubectl("exec", "-it", "web", "--", "tty", stdin=theirs, stdout=theirs)
         screen = b""
-        while b"ready" not in screen:
+        while b"\n" not in screen:
             screen += terminal.read(99)
         terminal.write(b"hx\x7fi\r")
         while screen.count(b"\n") < 3:

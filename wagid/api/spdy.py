@@ -142,17 +142,25 @@ class Session:
     async def _read(self) -> None:
         decoder = frames.Decoder()
         try:
-            while data := await asyncio.wait_for(self._reader.read(2 * CHUNK_BYTES), IDLE_SECONDS):
+            # A TLS transport that has been lost raises AttributeError from most of its methods.
+            while not self._writer.is_closing():
+                async with asyncio.timeout(IDLE_SECONDS):
+                    if not (data := await self._reader.read(2 * CHUNK_BYTES)):
+                        return
                 for frame in decoder.feed(data):
                     if isinstance(frame, frames.GoAway):
                         return
                     await self._handle(frame)
-                if self._writer.transport.get_write_buffer_size() > 2**20:  # Replies that nobody reads.
+                if self._is_backed_up():
                     await self.drain()
         except frames.ProtocolError as error:
             log.warning("Closing a SPDY connection: %s", error)
         except OSError as error:
             log.debug("A SPDY connection ended: %r", error)
+
+    def _is_backed_up(self) -> bool:
+        """Whether the peer asks for replies that it does not read."""
+        return not self._writer.is_closing() and self._writer.transport.get_write_buffer_size() > 2**20
 
     async def _handle(self, frame: frames.Frame) -> None:
         match frame:

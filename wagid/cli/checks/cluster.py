@@ -7,6 +7,7 @@ from pathlib import Path
 from wagid.cli.checks.finding import Finding
 from wagid.cluster import certificates, diagnosis, location
 from wagid.cluster.client import Api
+from wagid.cluster.credentials import Credentials
 from wagid.config import Config
 from wagid.errors import WagidError
 from wagid.host import addresses
@@ -31,8 +32,9 @@ async def _node(config: Config, kubeconfig: Path | None) -> Json | None:
     """This node's Node. If it cannot be read, the diagnosis says why."""
     if kubeconfig is not None:
         with contextlib.suppress(WagidError, TimeoutError):
-            async with asyncio.timeout(NODE_SECONDS), Api.from_kubeconfig(kubeconfig) as api:
-                name, cert_pem = config.node_name, api.credentials.user.cert_pem
+            credentials = Credentials.from_file(kubeconfig, location.pki_dir(config))
+            async with asyncio.timeout(NODE_SECONDS), Api(credentials) as api:
+                name, cert_pem = config.node_name, credentials.user.cert_pem
                 if cert_pem and "node_name" not in config.model_fields_set:
                     name = certificates.summary(cert_pem).node_name or name
                 return await api.get(f"/api/v1/nodes/{name}")
