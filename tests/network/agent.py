@@ -9,8 +9,6 @@ import logging
 import os
 import sys
 
-import uvloop
-
 from wagid.config import Config
 from wagid.daemon import network as wiring
 from wagid.daemon.context import Context
@@ -94,4 +92,4 @@ async def main(settings):
 if __name__ == "__main__":
     fdstore.store()
     logging.basicConfig(level=logging.INFO)
-    uvloop.run(main(json.loads(sys.argv[1])))
+    asyncio.run(main(json.loads(sys.argv[1])))

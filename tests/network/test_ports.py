@@ -9,6 +9,7 @@ from wagid.network import ports
 
 NODE, DUAL, OWN = ["192.0.2.2"], ["192.0.2.2", "2001:db8::2"], ["10.244.1.1"]
 PUBLISHED = {"containerPort": 80, "hostPort": 8080}
+SIDECAR = {"restartPolicy": "Always", "ports": [PUBLISHED]}
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,8 @@ PUBLISHED = {"containerPort": 80, "hostPort": 8080}
         (pod("a", PUBLISHED | {"hostIP": "127.0.0.1"}), None, NODE, OWN, "10.244.1.1:80", "127.0.0.1:8080"),
         (pod("a", PUBLISHED | {"hostPort": 80}), None, NODE, [], "", "0.0.0.0:80"),
         (pod("a", PUBLISHED | {"protocol": "UDP"}), None, NODE, OWN, "10.244.1.1:80", ""),
+        (pod("a", initContainers=[SIDECAR]), None, NODE, OWN, "10.244.1.1:80", "0.0.0.0:8080"),
+        (pod("a", initContainers=[{"ports": [PUBLISHED]}]), None, NODE, OWN, "10.244.1.1:80", ""),
         (pod("a", 80, hostNetwork=True), None, NODE, [], "", "0.0.0.0:80"),
         (pod("a", 80, hostNetwork=True), "127.0.0.1", NODE, [], "", "127.0.0.1:80"),
         (pod("a"), "0.0.0.0", NODE, [], "", "0.0.0.0:80"),

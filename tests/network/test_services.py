@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import ipaddress
+import os
 import re
 import shutil
 import signal
@@ -227,13 +229,25 @@ def test_a_rolling_update_fails_no_request(site):
     assert (answers[0][1][0], answers[-1][1][0]) == ("1", "2")
 
 
-def test_a_restart_fails_no_request_and_changes_no_ip(site):
-    node, before = site.nodes[1], {each["metadata"]["uid"]: ips_of(each) for each in site.pods()}
-    starts = node.log().count(" is ready: ")
-    with site.load():
-        node.process.send_signal(signal.SIGUSR2)
-        until(lambda: node.log().count(" is ready: ") > starts, node.log)
-    assert {each["metadata"]["uid"]: ips_of(each) for each in site.pods()} == before
+def test_a_killed_node_serves_the_same_ips_again_while_the_api_server_is_down(site):
+    node = site.nodes[1]
+    ips = [ips_of(each) for each in site.pods() if each["spec"]["nodeName"] == node.name]
+    assert len(ips) == 2
+
+    def answers(ip):
+        with contextlib.suppress(OSError):
+            return site.client.get(ip, 80, timeout=2)[1].split()[1]
+
+    node.kill()
+    until(lambda: node.host.links() == {"lo", "lan"})
+    plane = site.cluster.pid("kube-apiserver")
+    os.kill(plane, signal.SIGSTOP)
+    try:
+        node.start()
+        for both in ips:
+            assert [until(functools.partial(answers, ip), node.log) for ip in both] == [both[0]] * 2
+    finally:
+        os.kill(plane, signal.SIGCONT)
 
 
 def test_routes_to_a_node_come_and_go_with_it(site):

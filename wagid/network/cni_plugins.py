@@ -51,8 +51,7 @@ async def call(body: Json, variables: Mapping[str, str], directories: Sequence[s
     assert process.stdin and process.stdout and process.stderr
     try:
         async with asyncio.timeout(timeout):
-            with contextlib.suppress(OSError, RuntimeError):  # It has exited, and its status says why.
-                process.stdin.write(json.dumps(body).encode())
+            process.stdin.write(json.dumps(body).encode())
             process.stdin.close()
             output, errors, status = await asyncio.gather(
                 _read(process.stdout), _read(process.stderr), process.wait()
@@ -60,7 +59,8 @@ async def call(body: Json, variables: Mapping[str, str], directories: Sequence[s
     except BaseException as error:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        with contextlib.suppress(TimeoutError):  # A child that left the session may keep the pipes open.
+            await asyncio.wait_for(process.wait(), 5)
         if isinstance(error, TimeoutError):
             raise WagidError(f"{what} did not finish within {timeout:g} s (cniTimeout)") from None
         raise

@@ -53,8 +53,9 @@ def overlap(one: tuple[str, int], other: tuple[str, int]) -> bool:
 
 
 def declared(pod: Pod) -> list[Json]:
-    """The TCP ports of the pod's app containers. Nothing else can listen."""
-    ports = (port for container in pod.containers for port in container.get("ports") or [])
+    """The TCP ports of the pod's sidecars and app containers. Nothing else can listen."""
+    sidecars = [container for container in pod.init_containers if container.get("restartPolicy") == "Always"]
+    ports = (port for container in sidecars + pod.containers for port in container.get("ports") or [])
     return [port for port in ports if (port.get("protocol") or "TCP") == "TCP"]
 
 
