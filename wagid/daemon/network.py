@@ -5,8 +5,6 @@ import functools
 import logging
 from typing import TYPE_CHECKING
 
-from wagid.cluster import watch
-from wagid.cluster.client import ApiError
 from wagid.config import Config
 from wagid.daemon.context import Context
 from wagid.errors import WagidError
@@ -114,7 +112,7 @@ def _follow_cidrs(context: Context, cluster: "Cluster", mode: "Routed") -> None:
 
 
 async def _route(context: Context, cluster: "Cluster | None", mode: "Routed") -> None:
-    from wagid.network import check, links, peers
+    from wagid.network import check, links
 
     config = context.config
     await mode.known.wait()
@@ -127,9 +125,16 @@ async def _route(context: Context, cluster: "Cluster | None", mode: "Routed") ->
             await namespaces.off_loop(functools.partial(links.route_to_peers, mode.identity, {}))
     except WagidError as error:
         log.error("%s", error)  # Each pod that starts tries again.
-    if cluster is None or not config.peer_routes:
-        return
-    routes = peers.PeerRoutes(mode.identity, config.node_name, context.node_ips, mode.cidrs)
+    if cluster and config.peer_routes:
+        await _route_to_peers(context, cluster, mode)
+
+
+async def _route_to_peers(context: Context, cluster: "Cluster", mode: "Routed") -> None:
+    from wagid.cluster import watch
+    from wagid.cluster.client import ApiError
+    from wagid.network import peers
+
+    routes = peers.PeerRoutes(mode.identity, context.config.node_name, context.node_ips, mode.cidrs)
     context.keep_running("routes to other nodes", routes.run)
     try:
         await cluster.api.get(_NODES, limit=1)
