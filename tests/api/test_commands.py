@@ -17,6 +17,7 @@ from wagid.api import server
 from wagid.cli import devices, main
 from wagid.cli.checks import host
 from wagid.cli.client import Client
+from wagid.host import fdstore
 
 PORT = 8080
 
@@ -130,6 +131,17 @@ def test_the_socket_works_in_a_deep_directory(scratch):
         link.sendall(b"hello")
         with listener.accept()[0] as accepted:
             assert accepted.recv(5) == b"hello"
+
+
+def test_the_apis_port_stays_open_for_the_next_daemon_unless_it_moves():
+    store, first, second = fdstore.Store({}), free_port(), free_port()
+    server.tcp_socket(store, "127.0.0.1", first, ipv6=False).close()
+    with socket.create_connection(("127.0.0.1", first)) as waiting:
+        with server.tcp_socket(store, "127.0.0.1", first, ipv6=False) as again, again.accept()[0] as accepted:
+            assert accepted.getpeername() == waiting.getsockname()
+        server.tcp_socket(store, "127.0.0.1", second, ipv6=False).close()
+    assert (is_open(first), is_open(second)) == (False, True)
+    store.remove(server.STORE_NAME)
 
 
 def check(node, *flags):

@@ -6,7 +6,6 @@ import types
 import pytest
 from aiohttp import web
 
-
 from wagid.api import auth
 
 USER = {"username": "ann", "uid": "1", "groups": ["staff"], "extra": {"scope": ["a"]}}
