@@ -34,6 +34,12 @@ cluster: $(VENV)/.developing
 bench: $(VENV)/.developing
 	$(BIN)/python -m bench $(ARGS)
 
+deb rpm: $(VENV)/.developing
+	$(BIN)/python packaging/build.py $@
+
+soak: $(VENV)/.developing
+	$(BIN)/python -m tests.faults.soak $(ARGS)
+
 lock: $(VENV)/.developing
 	$(LOCK) --extra fargate --generate-hashes -o requirements/runtime.lock
 	$(LOCK) --all-extras -c requirements/runtime.lock -o requirements/dev.lock

@@ -7,6 +7,8 @@ from collections.abc import Iterable
 
 import pluggy
 
+from wagid import units
+from wagid.backoff import Backoff
 from wagid.contracts.devices import DeviceBackend
 from wagid.contracts.runtime import (
     Container,
@@ -21,9 +23,11 @@ from wagid.contracts.runtime import (
     Stop,
 )
 from wagid.errors import CannotStart, Refused, Unsupported, WagidError
+from wagid.host.files import read_text
 from wagid.model import DeviceNode, Image, Json, Mount, Pod, Usage
 
 __all__ = [
+    "Backoff",
     "CannotStart",
     "Container",
     "DeviceBackend",
@@ -46,6 +50,8 @@ __all__ = [
     "Usage",
     "WagidError",
     "hookimpl",
+    "read_text",
+    "units",
 ]
 
 hookimpl = pluggy.HookimplMarker("wagid")

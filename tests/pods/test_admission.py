@@ -64,7 +64,7 @@ def test_system_daemon_sets_get_one_event_and_no_storm(cluster, namespace, node,
         daemons = workloads.controller("DaemonSet", name, node, {"containers": [container(image)]})
         daemons["spec"]["template"]["spec"]["tolerations"] = [{"operator": "Exists"}]
         cluster.kubectl("-n", namespace, "apply", "-f", "-", input=daemons)
-    assert "Linux" in workloads.event(cluster, namespace, "Failed")
+    assert "linux/amd64" in workloads.event(cluster, namespace, "Failed")
     assert "kube-proxy" in workloads.event(cluster, namespace, "UnsupportedImage")
     asked = [path for _, path in registry.requests if "linux-agent" in path]
 

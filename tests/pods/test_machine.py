@@ -1,4 +1,4 @@
-"""The state machine on parts in memory: the tables, any order of events, and orders that are hard to stage."""
+"""The state machine on parts in memory: its tables, any order of events, and orders hard to stage."""
 
 import asyncio
 

@@ -2,9 +2,10 @@
 
 import asyncio
 import inspect
+import os
 import time
 
-DEADLINE = 60
+DEADLINE = float(os.environ.get("WAGID_TEST_DEADLINE", 60))
 
 
 def until(condition, what="", timeout=DEADLINE):

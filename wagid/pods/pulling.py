@@ -31,7 +31,8 @@ async def pull(context: PodContext, name: str) -> Image:
         allow_local=context.pod.static or context.parts.config.allow_local_modules,
         base_dir=Path(manifest).parent if manifest else None,
         on_pull=lambda: context.normal("Pulling", f'Pulling image "{reference}"', name),
-        command=_words(spec),
+        command=spec.get("command") or (),
+        args=spec.get("args") or (),
         assume_wasm=layouts.says_wasm(context.pod.annotations),
     )
     if result.pulled:
@@ -46,14 +47,11 @@ async def pull(context: PodContext, name: str) -> Image:
 async def restore(context: PodContext, name: str) -> Image:
     """The very image that the container ran before the daemon restarted, if it is still here."""
     record = context.record.containers[name]
-    words = _words(context.spec(name))
-    image = await context.parts.images.restore(record.image, record.digest, words) if record.digest else None
+    spec = context.spec(name)
+    image = record.digest and await context.parts.images.restore(
+        record.image, record.digest, spec.get("command") or (), spec.get("args") or ()
+    )
     return image or await pull(context, name)
-
-
-def _words(spec: Json) -> list[str]:
-    """The first of these picks the module in an image that has several."""
-    return spec.get("command") or spec.get("args") or []
 
 
 async def _pull_secrets(context: PodContext) -> list[Json]:

@@ -29,7 +29,7 @@ SUPPORTED = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Limit:
     why: str
     refused: bool = False
