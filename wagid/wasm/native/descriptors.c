@@ -65,7 +65,8 @@ static FileStat describe(const Descriptor *descriptor) {
 }
 
 static int store_stat(Guest *guest, uint32_t address, FileStat stat) {
-    if (!guest->unstable) return guest_store(guest, address, &stat, sizeof stat, 8);
+    if (!guest->unstable)  // The padding after the type is left as the guest had it.
+        return guest_store(guest, address, &stat, 17, 8) ?: guest_store(guest, address + UINT64_C(24), &stat.links, 40, 8);
     // The older layout has a 32-bit count of links, beside the type.
     uint64_t old[] = {stat.device, stat.inode, (stat.type & 255) | stat.links << 32, stat.size,
                       stat.times[0], stat.times[1], stat.times[2]};

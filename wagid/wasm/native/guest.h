@@ -4,8 +4,8 @@
 #include "core.h"
 
 // WASI's error numbers.
-enum { E_ACCES = 2, E_AGAIN = 6, E_BADF = 8, E_EXIST = 20, E_INVAL = 28, E_IO = 29, E_MFILE = 33, E_NODEV = 43,
-       E_NOENT = 44, E_NOMEM = 48, E_NOSPC = 51, E_NOTDIR = 54, E_NXIO = 60, E_PIPE = 64, E_SPIPE = 70 };
+enum { E_ACCES = 2, E_AGAIN = 6, E_BADF = 8, E_EXIST = 20, E_INTR = 27, E_INVAL = 28, E_IO = 29, E_MFILE = 33,
+       E_NODEV = 43, E_NOMEM = 48, E_NOSPC = 51, E_NOTDIR = 54, E_NXIO = 60, E_PIPE = 64, E_SPIPE = 70 };
 enum { STOP = -1 };  // In place of an error number: the run ends here.
 
 // Every WASI preview 1 function, its parameters (i is i32, I is i64) and who serves it.

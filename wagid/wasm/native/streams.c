@@ -8,15 +8,18 @@
 #include "guest.h"
 
 enum { UNCHARGED_BYTES = 128 << 10, MAX_READ = 1 << 20, CHECK_EVERY = 1 << 20 };
+enum { MAX_CALL_BYTES = 128 << 20 };  // wasmtime's limit on what one call may point to.
 
 static int first_buffer(Guest *guest, const WtRaw *args, uint32_t buffer[2]) {
+    uint64_t list_size = UINT64_C(8) * args[2].i32;
+    if (list_size > MAX_CALL_BYTES) return E_NOMEM;
     buffer[0] = buffer[1] = 0;
     for (uint64_t i = 0; i < args[2].i32; i++) {
         uint32_t found[2];
         const uint8_t *entry = guest_pointer(guest, args[1].i32 + 8 * i, 8, 4);
         if (!entry || (i % CHECK_EVERY == CHECK_EVERY - 1 && !run_checkpoint(guest->run))) return STOP;
         memcpy(found, entry, 8);
-        if (found[1]) return memcpy(buffer, found, 8), 0;
+        if (found[1]) return memcpy(buffer, found, 8), list_size + found[1] > MAX_CALL_BYTES ? E_NOMEM : 0;
     }
     return 0;
 }
@@ -102,9 +105,12 @@ int wasi_fd_read(Guest *guest, WtRaw *args) {
     const Descriptor *descriptor = descriptor_find(guest, args[0].i32);
     if (!descriptor) return stock(guest, args);
     uint32_t buffer[2];
-    if (first_buffer(guest, args, buffer)) return STOP;
+    int error = first_buffer(guest, args, buffer);
+    if (error) return error;
     if (!descriptor->readable) return E_BADF;
     const Span *input = &guest->run->input;
+    // This is how wasmtime answers an empty read from a standard input that has not ended.
+    if (!buffer[1] && descriptor->kind == STDIN && (descriptor->fd >= 0 || guest->input_offset < input->size)) return E_INTR;
     size_t size = descriptor->fd < 0 ? MIN(buffer[1], input->size - guest->input_offset) : buffer[1];
     if (size) {
         uint8_t *data = guest_pointer(guest, buffer[0], size, 1);
@@ -112,9 +118,8 @@ int wasi_fd_read(Guest *guest, WtRaw *args) {
         if (descriptor->fd < 0) {
             memcpy(data, input->data + guest->input_offset, size);
             guest->input_offset += size;
-        } else {
-            int error = read_host(guest, descriptor, data, &size);
-            if (error) return error;
+        } else if ((error = read_host(guest, descriptor, data, &size))) {
+            return error;
         }
     }
     return guest_store32(guest, args[3].i32, size);
@@ -124,11 +129,12 @@ int wasi_fd_write(Guest *guest, WtRaw *args) {
     const Descriptor *descriptor = descriptor_find(guest, args[0].i32);
     if (!descriptor) return stock(guest, args);
     uint32_t buffer[2];
-    if (first_buffer(guest, args, buffer)) return STOP;
+    int error = first_buffer(guest, args, buffer);
+    if (error) return error;
     if (!descriptor->writable) return E_BADF;
     size_t size = buffer[1];
     const uint8_t *data = guest_pointer(guest, buffer[0], size, 1);
     if (!data) return STOP;
-    int error = descriptor->fd < 0 ? write_memory(guest, descriptor, data, size) : write_host(guest, descriptor, data, &size);
+    error = descriptor->fd < 0 ? write_memory(guest, descriptor, data, size) : write_host(guest, descriptor, data, &size);
     return error ?: guest_store32(guest, args[3].i32, size);
 }

@@ -1,0 +1,51 @@
+import pytest
+import wasmtime
+
+from tests.support.guests import EXAMPLES, go_guest
+from tests.wasm.hosting import until
+from wagid.wasm import binary, metering
+
+# Each has the bytes of `memory.grow` among its immediates, or a shape that could throw a reader off.
+DECOYS = [
+    "(drop (f32.const 0x1p-143))",
+    "(drop (i32.load8_u offset=64 (i32.const 0)))",
+    "(block unreachable)",
+    "(drop (v128.const i8x16 64 0 64 0 64 0 64 0 64 0 64 0 64 0 64 0))",
+    "(drop (v128.load8_lane offset=64 0 (i32.const 0) (v128.const i64x2 0 0)))",
+    "(block (block (br_table 0 1 0 (i32.const -64))))",
+    "(drop (select (result funcref) (ref.null func) (ref.null func) (i32.const 0)))",
+    "(block (try_table (catch_all 0) nop))",
+    "(memory.copy (i32.const 0) (i32.const 0) (i32.const 0))",
+]
+
+
+@pytest.mark.parametrize("decoy", DECOYS)
+def test_only_real_grows_are_replaced(decoy):
+    def module(grow, extra=""):
+        return bytes(
+            wasmtime.wat2wasm(f"(module (memory 2) (func {decoy} (drop ({grow} (i32.const 1)))) {extra})")
+        )
+
+    def first_body(module):
+        reader = binary.Reader(dict(binary.sections(module))[binary.CODE])
+        reader.number()
+        return reader.sized()
+
+    result = metering.meter(module("memory.grow"))
+    assert result[1:] == (2 * 65536, True, True, False)
+    assert first_body(result.module) == first_body(module("call 1", "(func)"))
+
+
+def test_a_go_module_is_still_valid_afterwards():
+    result = metering.meter(go_guest(EXAMPLES / "hello-go").read_bytes())
+    assert (result.metered, result.grows, result.dense) == (True, True, True)
+    wasmtime.Module.validate(wasmtime.Engine(), result.module)
+
+
+async def test_a_module_that_cannot_be_followed_is_charged_its_whole_limit(host):
+    text = '(module (type (struct)) (memory 1) (func (export "_start") (loop (br 0))))'
+    assert not (await host.compile(text)).metered
+    container = await host.container(text, instance_memory=2**24)
+    run = host.start(container)
+    await until(lambda: container.usage()[1] == 2**24)
+    assert not run.done()

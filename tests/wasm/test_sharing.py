@@ -1,0 +1,128 @@
+"""Queues, threads, memory and CPU time, shared among containers and among workers."""
+
+import asyncio
+import os
+import time
+from pathlib import Path
+
+from tests.wasm.hosting import MIB, until
+from wagid.wasm import ledger
+from wagid.wasm.runner import Outcome
+
+FOREVER = ("sleep", 1_000_000)
+
+
+def running(container):
+    return container.usage()[3]
+
+
+async def test_spinning_and_sleeping_guests_leave_room_for_others(make_host):
+    host = make_host(threads=128)
+    hostile, other = await host.container(timeout=None), await host.container()
+    runs = [host.start(hostile, *words) for words in [["spin"], FOREVER] * 100]
+    await until(lambda: running(hostile) == 64)
+    for _ in range(20):
+        assert (await host.start(other, "echo", "hello")).stdout == b"hello\n"
+    assert hostile.usage()[2:] == (136, 64)
+    hostile.close()
+    assert {result.outcome for result in await asyncio.gather(*runs)} == {Outcome.CANCELLED}
+
+
+async def test_several_greedy_containers_leave_a_thread_for_a_new_one(make_host):
+    host = make_host(threads=16)
+    greedy = [await host.container(timeout=None) for _ in range(3)]
+    runs = [host.start(container, *FOREVER) for container in greedy * 16]
+    await until(lambda: sum(map(running, greedy)) == 12)
+    assert (await host.run("exit", 0)).outcome == Outcome.OK
+    assert not any(run.done() for run in runs)
+
+
+async def test_a_queue_is_bounded_and_what_never_starts_is_refused(host):
+    container = await host.container(max_running=1, max_queue=2, timeout=None)
+    first = host.start(container, *FOREVER)
+    await until(lambda: running(container))
+    queued = [host.start(container, "exit", 5) for _ in range(2)]
+    assert (await host.start(container)).outcome == Outcome.BUSY
+    first.cancel()
+    assert [result.code for result in await asyncio.gather(*queued)] == [5, 5]
+
+
+async def test_a_memory_limit_bounds_the_sum_of_instances(host):
+    container = await host.container(memory_limit=25 * MIB)
+    runs = [host.start(container, "alloc", 10, "sleep", 30) for _ in range(8)]
+    seen = []
+    while not all(run.done() for run in runs):
+        seen.append(container.usage()[1])
+        await asyncio.sleep(0.002)
+    assert [run.result().outcome for run in runs] == [Outcome.OK] * 8
+    assert 10 * MIB < max(seen) <= 25 * MIB
+
+
+async def test_when_all_wait_for_memory_one_gives_way(host):
+    container = await host.container(memory_limit=30 * MIB)
+    runs = [host.start(container, "alloc", 12, "sleep", 1000, "alloc", 12) for _ in range(2)]
+    assert sorted(result.outcome for result in await asyncio.gather(*runs)) == [Outcome.OK, Outcome.BUSY]
+
+
+async def test_the_budget_bounds_all_containers(make_host):
+    host = make_host(memory_budget=32 * MIB)
+    holder = await host.container(timeout=None)
+    holding = host.start(holder, "alloc", 20, *FOREVER)
+    await until(lambda: holder.usage()[1] > 20 * MIB)
+    assert (await host.run("alloc", 20, timeout=0.3)).outcome == Outcome.BUSY
+    waiter = await host.container()
+    waiting = host.start(waiter, "alloc", 20)
+    await until(lambda: running(waiter))
+    holding.cancel()
+    assert (await waiting).outcome == Outcome.OK
+
+
+async def test_a_limit_holds_across_workers_and_outlives_none(make_host):
+    shared = ledger.create(2)
+    one, two = (make_host(ledger=(shared, index, 2)) for index in range(2))
+    limit = {"memory_limit": 32 * MIB, "ledger_row": 7}
+    holder = await one.container(timeout=None, **limit)
+    holding = one.start(holder, "alloc", 20, *FOREVER)
+    await until(lambda: holder.usage()[1] > 20 * MIB)
+    assert (await two.run("alloc", 20, timeout=0.3, **limit)).outcome == Outcome.BUSY
+    make_host(ledger=(shared, 0, 2))  # As if the first had died and been replaced.
+    assert (await two.run("alloc", 20, **limit)).outcome == Outcome.OK
+    assert not holding.done()
+    os.close(shared)
+
+
+async def test_a_module_too_large_for_its_limit_says_so(host):
+    result = await host.run(module='(module (memory 512) (func (export "_start")))', instance_memory=16 * MIB)
+    assert result.outcome == Outcome.OUT_OF_MEMORY
+    assert result.detail == "needs 32Mi of memory to start, but its memory limit is 16Mi"
+
+
+async def test_a_cpu_limit_throttles_all_of_a_containers_runs(host):
+    container = await host.container(cpu_limit=0.1, timeout=1.5)
+    started = time.monotonic()
+    results = await asyncio.gather(*(host.start(container, "spin") for _ in range(4)))
+    assert {result.outcome for result in results} <= {Outcome.TIMEOUT, Outcome.BUSY}
+    assert 0.02 < container.usage()[0] < 0.1 * (time.monotonic() - started) + 0.15
+
+
+async def test_nothing_ticks_while_guests_only_sleep(host):
+    def wakeups():
+        tasks = [task for task in Path("/proc/self/task").iterdir() if "wagid-ticker" in _read(task / "comm")]
+        assert tasks
+        return [line for task in tasks for line in _read(task / "status").splitlines() if "ctxt" in line]
+
+    container = await host.container(timeout=None)
+    run = host.start(container, *FOREVER)
+    await until(lambda: running(container))
+    async with asyncio.timeout(30):
+        before = None
+        while before != (before := wakeups()):
+            await asyncio.sleep(0.2)
+    assert not run.done()
+
+
+def _read(path):
+    try:
+        return path.read_text()
+    except OSError:  # The thread has ended.
+        return ""
