@@ -225,7 +225,6 @@ async def test_collection(mock, new_store, stored):
     store = new_store()
     assert await store.collect([used.digest]) == {used.module_digest, newer.module_digest}
     assert await store.collect([used.digest], urgent=True) == {used.module_digest}
-    assert await store.listing() == [{"names": [used.image_id, used.reference], "sizeBytes": 9}]
     assert await store.collect([], urgent=True) == set() and stored() == []
 
 

@@ -6,7 +6,6 @@ import functools
 from pathlib import Path
 
 from wagid import units
-from wagid.cli.settings import add_settings
 from wagid.cluster import discovery, kubeconfig, location, membership
 from wagid.config import loading
 from wagid.errors import WagidError
@@ -39,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
         help="How long to wait for the API server and for approval (default: 5m)",
     )
-    add_settings(parser, _SETTINGS)
+    loading.add_flags(parser, _SETTINGS)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -4,13 +4,12 @@ import argparse
 import asyncio
 import functools
 
-from wagid.cli.settings import add_settings
 from wagid.cluster import membership
 from wagid.config import loading
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_settings(parser, ("config", "data_dir", "kubeconfig", "drain_timeout"))
+    loading.add_flags(parser, ("config", "data_dir", "kubeconfig", "drain_timeout"))
 
 
 def main(arguments: argparse.Namespace) -> int:

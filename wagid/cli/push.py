@@ -5,8 +5,8 @@ import asyncio
 import logging
 from pathlib import Path
 
-from wagid.cli.settings import REGISTRY_SETTINGS, add_settings
 from wagid.config import loading
+from wagid.config.images import REGISTRY_SETTINGS
 from wagid.images import push, reference
 
 
@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("reference", metavar="REFERENCE", help="Where to put it: HOST[:PORT]/NAME[:TAG]")
     parser.add_argument("--plain-http", action="store_true", help="Speak plain HTTP to this registry")
     parser.add_argument("--config", type=Path, metavar="FILE", help="A node's settings, for the flags below")
-    add_settings(parser, REGISTRY_SETTINGS)
+    loading.add_flags(parser, REGISTRY_SETTINGS)
 
 
 def main(arguments: argparse.Namespace) -> int:

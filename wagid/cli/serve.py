@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from wagid import __version__
-from wagid.cli.settings import REGISTRY_SETTINGS, add_settings
 from wagid.config import Config, loading
 from wagid.config.gateway import GatewaySettings
+from wagid.config.images import REGISTRY_SETTINGS
 from wagid.errors import WagidError
 from wagid.host.users import Identity
 from wagid.images import layouts
@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dir", action="append", default=[], metavar="HOST[::GUEST]", help="A directory for the module")
     add("--allowed-hosts", action="append", default=[], metavar="HOSTS", help="Where it may send requests")
     add("--pass-authorization", action="store_true", help="Give it the Authorization header")
-    add_settings(parser, SETTINGS)
+    loading.add_flags(parser, SETTINGS)
 
 
 def main(arguments: argparse.Namespace) -> int:

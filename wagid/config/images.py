@@ -8,6 +8,9 @@ from pydantic import Field, field_validator
 
 from wagid.config.fields import Also, Location, Names, Pairs, Reloadable, Seconds, Settings, Size
 
+# What commands that only talk to registries need.
+REGISTRY_SETTINGS = ("insecure_registries", "registry_ca", "docker_config")
+
 
 def _docker_config() -> Path:
     return Path(os.environ.get("DOCKER_CONFIG") or os.path.expanduser("~/.docker"), "config.json")

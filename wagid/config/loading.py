@@ -3,7 +3,7 @@
 import argparse
 import difflib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from pydantic.alias_generators import to_camel
 from pydantic.fields import FieldInfo
 
+from wagid import units
 from wagid.config import Config
 from wagid.config.fields import Also, Reloadable, default_dir
 from wagid.errors import WagidError
@@ -33,17 +34,25 @@ def default_text(field: FieldInfo) -> str:
     default = None if field.default_factory else field.default
     if isinstance(default, bool):
         return str(default).lower()
+    if isinstance(default, int | float) and default:
+        parsers = [getattr(item, "func", None) for item in field.metadata]
+        if units.duration in parsers:
+            return units.duration_text(default)
+        if units.whole in parsers:
+            return units.size_text(int(default))
     if isinstance(default, dict):
         return ",".join(f"{key}={value}" for key, value in default.items())
     return ",".join(map(str, default)) if isinstance(default, list | tuple) else str(default or "")
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    """Add `--config` and a flag for each setting."""
-    parser.add_argument(
-        "--config", type=Path, metavar="FILE", help="Settings (default: /etc/wagid/config.yaml if present)"
-    )
+def add_flags(parser: argparse.ArgumentParser, names: Collection[str] | None = None) -> None:
+    """Add `--config` and a flag for each setting, or only those of them that are named."""
+    if names is None or "config" in names:
+        help_text = "Settings (default: /etc/wagid/config.yaml if present)"
+        parser.add_argument("--config", type=Path, metavar="FILE", help=help_text)
     for name, field in Config.model_fields.items():
+        if names is not None and name not in names:
+            continue
         options: dict[str, Any] = {"metavar": "VALUE"}
         if field.annotation is bool:
             options = {"nargs": "?", "const": True, "metavar": "BOOL"}

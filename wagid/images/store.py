@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from wagid.images.registry import Repository
 
 MAX_QUIET_SECONDS = 900  # The longest that a Retry-After keeps the node away from a repository.
-LISTED_IMAGES = 50  # As many as the kubelet reports.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,18 +107,6 @@ class ImageStore:
         self._quiet_until = {key: end for key, end in self._quiet_until.items() if end > time.monotonic()}
         await self._shelf.save_use()
         return {digest for record in self._shelf.records.values() for digest in record.modules.values()}
-
-    async def listing(self) -> list[Json]:
-        """The largest images from registries, as a Node's `status.images`."""
-        await self._shelf.load()
-        entries: list[Json] = []
-        for record in self._shelf.records.values():
-            pinned = [f"{repository}@{record.digest}" for repository in record.access if repository]
-            if pinned and not record.refusal:
-                entries.append(
-                    {"names": list(dict.fromkeys(pinned + record.names)), "sizeBytes": record.size}
-                )
-        return sorted(entries, key=lambda entry: -entry["sizeBytes"])[:LISTED_IMAGES]
 
     @contextlib.contextmanager
     def _working_on(self, name: str, reference: str) -> Iterator[None]:
