@@ -70,8 +70,8 @@ class Pod:
     @property
     def grace_period(self) -> float:
         """Seconds that its containers are given to stop."""
-        default = self.spec.get("terminationGracePeriodSeconds", 30)
-        return float(self.metadata.get("deletionGracePeriodSeconds", default))
+        seconds: float = self.spec.get("terminationGracePeriodSeconds", 30)
+        return float(self.metadata.get("deletionGracePeriodSeconds", seconds))
 
     @property
     def owner_kind(self) -> str | None:

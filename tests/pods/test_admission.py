@@ -30,7 +30,11 @@ def test_pods_are_rejected_with_the_kubelets_reasons(cluster, namespace, node, s
 def test_what_cannot_be_honoured_is_refused_or_reported(cluster, namespace, node, steps_image):
     proxy = bind(cluster, namespace, node, pod("proxy", container("k8s.gcr.io/kube-proxy:v1.34.0")))
     assert "kube-proxy" in proxy["message"]
-    nfs = pod("nfs", container(steps_image), volumes=[{"name": "v", "nfs": {"server": "s", "path": "/"}}])
+    nfs = pod(
+        "nfs",
+        container(steps_image, volumeMounts=[{"name": "v", "mountPath": "/v"}]),
+        volumes=[{"name": "v", "nfs": {"server": "s", "path": "/"}}],
+    )
     assert "nfs" in bind(cluster, namespace, node, nfs)["message"]
     local = pod("local", container("file:/etc/passwd"))
     node.apply(local, namespace)

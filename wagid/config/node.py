@@ -55,7 +55,7 @@ class NodeSettings(Settings):
         default_factory=lambda: default_dir("/etc/wagid/hooks", "CONFIG", "hooks"),
         description="Drop-in hooks (default: /etc/wagid/hooks)",
     )
-    hook_timeout: Seconds = Field("10s", gt=0, description="How long a hook may take to load or to answer")
+    hook_timeout: Seconds = Field(10, gt=0, description="How long a hook may take to load or to answer")
     runtime: str = Field("wasm", description="The runtime that shapes the Node and runs pods by default")
     runtime_config: Location | None = Field(None, description="That runtime's own configuration file")
     node_arch: str = Field(
@@ -65,9 +65,9 @@ class NodeSettings(Settings):
         1000, ge=1, description="How many pods the node takes"
     )
     backoff_first: Annotated[Seconds, Reloadable] = Field(
-        "10s", gt=0, description="First delay after a crash or a failed pull; it doubles each time"
+        10, gt=0, description="First delay after a crash or a failed pull; it doubles each time"
     )
-    backoff_limit: Annotated[Seconds, Reloadable] = Field("5m", gt=0, description="Longest such delay")
+    backoff_limit: Annotated[Seconds, Reloadable] = Field(300, gt=0, description="Longest such delay")
 
     @field_validator("node_ip", "addr")
     @classmethod

@@ -37,6 +37,8 @@ class RuntimeProxy(Runtime):
     async def _call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], factor: int | None = 1) -> T:
         self._loop = self._loop or Loop(self._origin)
         try:
+            if factor != 1:  # A long deadline is for waiting, not for an event loop that is stuck.
+                await self._loop.call(f"{self.name}.{what}", lambda: asyncio.sleep(0), self._seconds)
             return await self._loop.call(f"{self.name}.{what}", work, factor and factor * self._seconds)
         except HookFailed as error:
             self._on_failure(str(error))

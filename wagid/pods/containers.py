@@ -1,6 +1,10 @@
 """Turns a container's spec into the Container that a runtime is handed."""
 
+import asyncio
+import contextlib
+
 from wagid import units
+from wagid.cluster.client import Unreachable
 from wagid.contracts.runtime import Container, Step
 from wagid.model import Grants, Image, Json, Mount
 from wagid.pods import environment
@@ -8,10 +12,12 @@ from wagid.pods.context import PodContext
 from wagid.pods.environment import Environment
 from wagid.pods.record import kind_of
 
+API_PATIENCE_SECONDS = 5
+
 
 async def resolve(context: PodContext, name: str, image: Image | None, *, resumed: bool) -> Container:
     pod, parts, spec = context.pod, context.parts, context.spec(name)
-    env = (_recalled(context, name) if resumed else None) or await _environment(context, spec)
+    env = await _environment(context, spec, resumed)
     command = [env.expand(word) for word in spec.get("command") or []]
     args = [env.expand(word) for word in spec.get("args") or []]
     grants = await parts.resources.grants(pod, name) if context.needs(Step.RESOURCES) else Grants()
@@ -63,7 +69,18 @@ def _recalled(context: PodContext, name: str) -> Environment | None:
     return Environment({**record.env, **secrets}, set(secrets))
 
 
-async def _environment(context: PodContext, spec: Json) -> Environment:
+async def _environment(context: PodContext, spec: Json, resumed: bool) -> Environment:
+    """Resolved afresh for each run. The last run's will do while the API server does not answer."""
+    recalled = _recalled(context, spec["name"])
+    if recalled is None:
+        return await _resolved(context, spec)
+    if not resumed:
+        with contextlib.suppress(TimeoutError, Unreachable):
+            return await asyncio.wait_for(_resolved(context, spec), API_PATIENCE_SECONDS)
+    return recalled
+
+
+async def _resolved(context: PodContext, spec: Json) -> Environment:
     parts = context.parts
     sources = environment.Sources(
         fetch=parts.fetch,
