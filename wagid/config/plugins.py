@@ -26,14 +26,14 @@ class PluginSettings(Settings):
     )
     plugins_dir: Annotated[Location | None, Also(env="KRUSTLET_PLUGINS_DIR")] = Field(
         None,
-        description="Where CSI and DRA drivers register (default: `plugins_registry` in the kubelet directory)",
+        description="Where drivers register (default: `plugins_registry` in the kubelet directory)",
     )
     device_plugins_dir: Annotated[Location | None, Also(env="KRUSTLET_DEVICE_PLUGINS_DIR")] = Field(
         None, description="Where device plugins register (default: `device-plugins` in the kubelet directory)"
     )
     cdi_dir: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = Field(
         default_factory=lambda: (Path("/etc/cdi"), Path("/var/run/cdi")),
-        description="A directory of CDI specs; repeat it, and later ones win (default: /etc/cdi, /var/run/cdi)",
+        description="A directory of CDI specs; repeatable, the last wins (default: /etc/cdi, /var/run/cdi)",
     )
     plugin_timeout: Annotated[Seconds, Field(gt=0)] | None = Field(
         None, description="Deadline of a call to a plugin (default: 30s for devices, 45s for DRA, 2m for CSI)"

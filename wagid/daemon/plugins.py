@@ -94,7 +94,7 @@ async def start(
     context.keep_running(
         "clearing ResourceSlices", functools.partial(dra_drivers.clear_old_slices, watcher.settled)
     )
-    # First when stopping: plugins that lose wagid have not gone, and the cluster must not hear that they have.
+    # First when stopping: the cluster must not hear that the plugins have gone, when it is wagid that goes.
     stack.push_async_callback(chores.close)
     stack.callback(inventory.fall_silent)
 

@@ -107,9 +107,9 @@ class Csi:
         def mine() -> dict[str, Publication]:
             return self._by_pod.get(pod.uid, {})
 
-        if leftovers := [one for one in mine().values() if one.ended]:  # A static pod that has come back.
-            if errors := await chores.errors(self._end(leftovers), self._deadlines.patience):
-                raise WagidError(f"the pod's earlier volumes are still to be released: {errors[0]}")
+        leftovers = [one for one in mine().values() if one.ended]  # Of a static pod that has come back.
+        if errors := await chores.errors(self._end(leftovers), self._deadlines.patience):
+            raise WagidError(f"the pod's earlier volumes are still to be released: {errors[0]}")
         known = next((one for one in mine().values() if volume["name"] in one.volumes), None)
         if known and (known.owed or known.source.attach):
             return known

@@ -1,4 +1,4 @@
-"""What plugins ask for a container, whether in an Allocate response or a CDI spec, and the Grants it makes."""
+"""What plugins ask for a container, in an Allocate response or a CDI spec, and the Grants it makes."""
 
 import os
 import posixpath

@@ -73,9 +73,12 @@ class Lister(podresources_pb2_grpc.PodResourcesListerServicer):
     ) -> wire.GetPodResourcesResponse:
         await self._limit(context)
         wanted = request.pod_namespace, request.pod_name
-        if uids := [uid for uid, name in self._names().items() if name == wanted]:
-            return wire.GetPodResourcesResponse(pod_resources=self._describe(uids[-1], *wanted))
-        await context.abort(grpc.StatusCode.UNKNOWN, f"pod {wanted[1]} in namespace {wanted[0]} not found")
+        uids = [uid for uid, name in self._names().items() if name == wanted]
+        if not uids:
+            await context.abort(
+                grpc.StatusCode.UNKNOWN, f"pod {wanted[1]} in namespace {wanted[0]} not found"
+            )
+        return wire.GetPodResourcesResponse(pod_resources=self._describe(uids[-1], *wanted))
 
     async def GetAllocatableResources(
         self, request: wire.AllocatableResourcesRequest, context: _Context

@@ -1,0 +1,42 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.plugins import Plugin, hosting, make_pod, state_files, using
+from wagid.errors import Refused, WagidError
+
+SAMPLES = Path(__file__).parents[1] / "fixtures/state"
+
+
+async def test_the_first_format_still_opens(scratch):
+    for kind in ("device-resources", "device-holders", "claims", "csi-volumes"):
+        (directory := scratch / "data/plugin-state" / kind).mkdir(parents=True)
+        shutil.copy(SAMPLES / f"plugin-{kind}-1.json", directory)
+    pod = make_pod(using())
+    pod.metadata["uid"] = "uid-1"
+    async with hosting(scratch) as host:
+        assert [row["holders"] for row in host.devices()] == [["default/web"], ["default/web/main"]]
+        assert (await host.resources.grants(pod, "main")).env == {"IDS": "a"}
+        await host.csi.unpublish(pod)
+        assert "CSI driver csi.example.com is not registered" in host.problems()[0]
+    assert not list(scratch.glob("**/*.damaged*"))
+
+
+async def test_no_call_is_made_without_a_checkpoint_and_a_damaged_one_is_made_again(scratch):
+    pod = make_pod(using())
+    with Plugin(scratch, devices={"a": "Healthy"}) as plugin:
+        async with hosting(scratch) as host:
+            (blocker := scratch / "data/plugin-state/device-holders").parent.mkdir(exist_ok=True)
+            blocker.touch()
+            with pytest.raises(WagidError, match="cannot write the checkpoint") as failure:
+                await host.resources.admit(pod)
+            assert not isinstance(failure.value, Refused) and not plugin.calls("Allocate")
+            blocker.unlink()
+            await host.resources.admit(pod)
+        [path] = state_files(scratch)
+        path.write_text("{")
+        async with hosting(scratch) as host:
+            await host.resources.admit(pod)
+            assert (await host.resources.grants(pod, "main")).env == {"IDS": "a"}
+        assert list(path.parent.glob("*.damaged-*"))
