@@ -1,5 +1,6 @@
 """Memory and descriptors over a million requests: good, trapping, timing out and oversized."""
 
+import time
 from collections import Counter
 
 from bench import load
@@ -8,6 +9,15 @@ from tests.support.waiting import until
 
 GROWTH_MIB = 16  # From the first sample to the last: what leaking 20 bytes a request would add.
 _PROCESSES = ("worker", "control")
+
+
+def fewest(pid):
+    """Descriptors at rest. A run that is being cancelled, or a log being written, holds one for a moment."""
+    counts = []
+    for _ in range(10):
+        counts.append(descriptors(pid))
+        time.sleep(0.05)
+    return min(counts)
 
 
 def sample(node, requests):
@@ -24,7 +34,7 @@ def sample(node, requests):
     figures = {"requests": requests}
     for name, pid in zip(_PROCESSES, (worker, node.process.pid), strict=True):
         resident = int(process_status(pid)["RssAnon"].split()[0]) / 1024
-        figures[name] = {"pid": pid, "memory_mib": round(resident, 1), "descriptors": descriptors(pid)}
+        figures[name] = {"pid": pid, "memory_mib": round(resident, 1), "descriptors": fewest(pid)}
     return figures
 
 
@@ -51,6 +61,6 @@ def run(options, scratch):
         and not failed,
         "the worker was never replaced": len({each["worker"]["pid"] for each in samples}) == 1,
         f"memory grew by less than {GROWTH_MIB} MiB": growth("memory_mib") < GROWTH_MIB,
-        "descriptors are flat": growth("descriptors") <= 2,  # A log file may be open at one moment only.
+        "descriptors are flat": growth("descriptors") <= 2,
     }
     return {"samples": samples, "statuses": statuses, "socket_errors": failed, "checks": checks}

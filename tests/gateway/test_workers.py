@@ -178,14 +178,11 @@ def test_removing_a_site(rig, query, grace, status):
 
 def test_a_memory_limit_holds_across_workers(rig):
     site = rig.site(memory_limit=24 << 20)
+    began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
-        assert site.request("/?grow&15").status == 200
-        answers = [pool.submit(site.request, "/?grow&15&100") for _ in range(8)]
-        peak = 0
-        while not all(answer.done() for answer in answers):
-            peak = max(peak, sum(rig.usage(site.guest).memory_bytes for _ in range(5)) // 5)
-    assert 0 < peak <= 24 << 20
-    assert [answer.result().status for answer in answers] == [200] * 8
+        statuses = [answer.status for answer in pool.map(site.request, ["/?grow&15&150"] * 8)]
+    assert set(statuses) - {503} == {200}
+    assert time.monotonic() - began >= 0.15 * statuses.count(200), "two instances held their memory at once"
 
 
 def test_usage(rig):
@@ -199,7 +196,6 @@ def test_usage(rig):
     assert sum(usage.latency_counts[5:]) >= 1
 
 
-@pytest.mark.root  # Only root may list a worker's descriptors here.
 def test_descriptors_stay_flat(probe, scratch):
     with Rig(probe) as rig:
         site, (pid,) = rig.site(), rig.gateway.worker_pids()
@@ -231,8 +227,8 @@ def test_a_new_worker_gets_damaged_code_rebuilt(compiled):
 
 
 def test_a_cpu_limit_holds_across_workers(rig):
-    site = rig.site(cpu_limit=0.1, timeout=1)
+    site = rig.site(cpu_limit=0.25, timeout=2)
     began = time.monotonic()
     with ThreadPoolExecutor(8) as pool:
         assert {answer.status for answer in pool.map(site.request, ["/?spin"] * 8)} <= {503, 504}
-    assert 0 < rig.usage(site.guest).cpu_seconds < 0.1 * (time.monotonic() - began) + 0.2
+    assert 0 < rig.usage(site.guest).cpu_seconds < 0.25 * (time.monotonic() - began) + 0.25

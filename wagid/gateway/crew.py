@@ -16,6 +16,7 @@ from wagid.wasm import ledger
 
 log = logging.getLogger(__name__)
 
+ATTEMPTS = 3  # For a call whose worker ends: the call itself may be what kills it.
 _HUNG_AFTER = 60.0
 _STABLE_AFTER = 5.0
 

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 
 from wagid.config.gateway import GatewaySettings, dns_server
 from wagid.errors import WagidError
-from wagid.gateway import handover, routes
+from wagid.gateway import discovery, handover
 from wagid.gateway.channel import close_all
 from wagid.gateway.commands import Command, Write
-from wagid.gateway.crew import Crew, Member
+from wagid.gateway.crew import ATTEMPTS, Crew, Member
 from wagid.gateway.limits import Limits
 from wagid.gateway.specs import Exit, Guest, Handler, Tls
 from wagid.gateway.tls import server_context
@@ -26,7 +26,6 @@ log = logging.getLogger(__name__)
 access_log = logging.getLogger("wagid.access")
 
 _USAGE_PATIENCE = 2.0  # After this, a worker's last figures will do.
-_ATTEMPTS = 3
 
 
 @dataclass(slots=True)
@@ -102,35 +101,7 @@ class Gateway:
 
     async def discover(self, handler: Handler) -> list[Handler]:
         """The handler and the sub-routes that its module declares, in match order. Raises WagidError."""
-        guest = handler.guest
-        routes.check(handler.route)
-        fds = await handover.descriptors(guest)
-        try:
-            declared = await self._declared(handler, fds[0]) if "_routes" in guest.module.exports else []
-        finally:
-            close_all(fds)
-        found = [dataclasses.replace(handler, route=route, entrypoint=export) for route, export in declared]
-        # A library of handlers need not have a `_start` of its own.
-        if not found or handler.entrypoint != "_start" or "_start" in guest.module.exports:
-            found.append(handler)
-        for each in found:
-            _check(each)
-        return found
-
-    async def _declared(self, handler: Handler, module: int) -> list[tuple[str, str]]:
-        bare = dataclasses.replace(handler.guest, env={}, mounts=(), devices=())
-        message = {"op": "routes", "guest": handover.describe(bare)}
-        for _ in range(_ATTEMPTS):
-            member = (await self._crew.present())[0]
-            for result in await self._crew.answers(
-                [(member, member.call(message, [module]))], bare.timeout or self._timeout
-            ):
-                if result["stderr"]:
-                    (handler.on_stderr or bare.on_stderr)(result["stderr"].encode("latin-1"))
-                if result["failure"]:
-                    raise WagidError(f"_routes failed: {result['failure']}")
-                return routes.declared(handler.route, result["stdout"].encode("latin-1"))
-        raise WagidError("the gateway worker ended each time it ran _routes")
+        return await discovery.discover(self._crew, handler, self._timeout)
 
     async def serve(
         self,
@@ -149,7 +120,7 @@ class Gateway:
         """
         message = handover.describe_site(site, handlers, tls, hostname, healthz)
         for handler in handlers:
-            _check(handler)
+            discovery.check(handler)
         if message["tls"]:
             await asyncio.to_thread(server_context, message["tls"].encode("latin-1"))
         guests = await self._load({handler.guest.id: handler.guest for handler in handlers}.values())
@@ -220,7 +191,7 @@ class Gateway:
             for guest in guests:
                 loading[guest.id] = await self._know(guest)
                 loading[guest.id].wanted += 1
-            for _ in range(_ATTEMPTS):
+            for _ in range(ATTEMPTS):
                 members = await self._crew.present()
                 calls = [
                     (member, self._send_guest(member, known))
@@ -312,16 +283,6 @@ class Gateway:
                 known.sinks.get(message["route"], known.guest.on_stderr)(payload)
             except Exception:
                 log.exception("cannot log the stderr of %s", known.guest.id)
-
-
-def _check(handler: Handler) -> None:
-    routes.check(handler.route)
-    exports = handler.guest.module.exports
-    if handler.entrypoint not in exports:
-        offered = ", ".join(sorted(exports)[:10]) or "none"
-        raise WagidError(
-            f"route {handler.route}: the module has no entrypoint {handler.entrypoint!r} (it has: {offered})"
-        )
 
 
 def _add(total: Usage, part: Usage) -> None:
