@@ -1,13 +1,16 @@
 import asyncio
 import codecs
+import contextlib
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
 from tests.support.guests import EXAMPLES, go_guest
 from tests.wasm.hosting import MIB, digest_of
 from wagid.errors import WagidError
+from wagid.host import users
 from wagid.wasm.cache import CompileCache, repair
 from wagid.wasm.compiled import Compiled
 from wagid.wasm.errors import BadModule
@@ -116,13 +119,35 @@ async def test_the_compiler_has_limits(tmp_path, compilers):
         await CompileCache(tmp_path, memory=24 * MIB).compile(module, digest_of(module))
 
 
+def users_of_children(parent):
+    statuses = []
+    for path in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            statuses.append(dict(line.partition(":\t")[::2] for line in path.read_text().splitlines()))
+    return [int(status["Uid"].split()[0]) for status in statuses if status.get("PPid") == str(parent)]
+
+
+async def test_a_backlog_shares_launchers_and_leaves_none(tmp_path, compilers):
+    cache, modules = (
+        CompileCache(tmp_path / "cache", concurrency=2),
+        [tmp_path / f"{n}.wat" for n in range(20)],
+    )
+    for n, module in enumerate(modules):
+        module.write_text(f'(module (func (export "f{n}")))' if n != 7 else "(broken")
+    results = await asyncio.gather(*(cache.compile(m, digest_of(m)) for m in modules), return_exceptions=True)
+    assert isinstance(results.pop(7), BadModule)
+    assert [result.exports for result in results] == [{f"f{n}"} for n in range(20) if n != 7]
+    assert len(compilers) < 10
+    assert all(process.returncode is not None for process in compilers)
+
+
 @pytest.mark.root
 async def test_the_compiler_gives_up_root_before_it_reads_the_module(tmp_path, compilers):
     os.mkfifo(tmp_path / "module")
     writer = os.open(tmp_path / "module", os.O_RDWR)
     task = asyncio.create_task(CompileCache(tmp_path).compile(tmp_path / "module", "sha256:" + "0" * 64))
     async with asyncio.timeout(60):
-        while not compilers or os.stat(f"/proc/{compilers[0].pid}").st_uid == 0:
+        while not compilers or users_of_children(compilers[0].pid) != [users.compiler().uid]:
             await asyncio.sleep(0.01)
     os.close(writer)
     with pytest.raises(WagidError, match="digest"):

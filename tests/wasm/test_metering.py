@@ -49,3 +49,12 @@ async def test_a_module_that_cannot_be_followed_is_charged_its_whole_limit(host)
     run = host.start(container)
     await until(lambda: container.usage()[1] == 2**24)
     assert not run.done()
+
+
+async def test_the_heap_of_collected_objects_is_capped_too(host):
+    text = """(module (type $bytes (array (mut i8)))
+      (func (export "_start") (drop (array.new_default $bytes (i32.const {})))))"""
+    small, large = [
+        await host.run(module=text.format(size), instance_memory=2**24) for size in (2**20, 2**26)
+    ]
+    assert (small.exit_code, large.exit_code) == (0, 134)

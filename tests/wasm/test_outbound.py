@@ -1,4 +1,4 @@
-"""The `wasi_experimental_http` ABI as a guest sees it. The client here only records; the real one has its tests."""
+"""The `wasi_experimental_http` ABI as a guest sees it. The client here only records."""
 
 import asyncio
 

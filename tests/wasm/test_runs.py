@@ -77,12 +77,14 @@ async def test_no_run_sees_what_an_earlier_one_wrote(host, data):
     container = await host.container(f"""(module (memory 8) (data (i32.const 0) "{"a" * data}")
       (global $ran (mut i32) (i32.const 0))
       (func (export "_start") (local $at i32)
-        (if (i32.or (global.get $ran) (i32.ne (memory.grow (i32.const 292)) (i32.const 8))) (then unreachable))
+        (if (global.get $ran) (then unreachable))
+        (if (i32.ne (memory.grow (i32.const 292)) (i32.const 8)) (then unreachable))
         (loop $next
           (if (i32.ne (i32.load8_u (local.get $at))
                       (select (i32.const 97) (i32.const 0) (i32.lt_u (local.get $at) (i32.const {data}))))
             (then unreachable))
-          (br_if $next (i32.lt_u (local.tee $at (i32.add (local.get $at) (i32.const 64))) (i32.const 19660800))))
+          (local.set $at (i32.add (local.get $at) (i32.const 64)))
+          (br_if $next (i32.lt_u (local.get $at) (i32.const 19660800))))
         (global.set $ran (i32.const 1))
         (memory.fill (i32.const 0) (i32.const 255) (i32.const 19660800))))""")
     assert [(await host.start(container)).outcome for _ in range(12)] == [Outcome.OK] * 12

@@ -10,11 +10,9 @@ import functools
 import hashlib
 import json
 import logging
-import math
 import os
 import re
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Collection
@@ -22,13 +20,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from wagid import units
 from wagid.errors import WagidError
 from wagid.host import files
 from wagid.model import Json
 from wagid.wasm import library
 from wagid.wasm.compiled import Compiled
-from wagid.wasm.errors import BadModule
+from wagid.wasm.compilers import Compilers, Launcher
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +34,6 @@ FORMAT = 1
 # An unused entry is kept this long after it was last asked for: a pod may be about to start from it.
 GRACE_SECONDS = 600
 _DIGEST = re.compile(r"sha(256|384|512):[0-9a-f]{64,128}")
-# Without `site` and the environment, Python starts in a few milliseconds.
-_BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv[1]); from wagid.wasm.compiler import main; main(*sys.argv[2:])"
-)
 
 Signature = tuple[int, int, int]
 
@@ -64,9 +57,7 @@ class CompileCache:
     ) -> None:
         self._entries = directory.absolute() / engine_key()
         self._timeout = timeout
-        self._memory = memory
-        # At least two, so that one huge module does not hold up all the small ones.
-        self._slots = asyncio.Semaphore(concurrency or min(max(len(os.sched_getaffinity(0)), 2), 4))
+        self._compilers = Compilers(timeout, memory, concurrency)
         self._pending: dict[str, asyncio.Task[Compiled]] = {}
         self._checked: dict[str, tuple[Signature, Compiled]] = {}
         self._asked: dict[str, float] = {}
@@ -118,57 +109,28 @@ class CompileCache:
         path = self._entries / f"{_stem(digest)}.code"
         entry = await asyncio.to_thread(_read_entry, path, digest)
         if entry is None:
-            async with self._slots:
-                try:
-                    entry = await self._build(module, digest, path)
-                except OSError as error:
-                    raise WagidError(f"cannot compile {module}: {error}") from error
+            try:
+                async with self._compilers.borrow() as launcher:
+                    entry = await self._build(launcher, module, digest, path)
+            except OSError as error:
+                raise WagidError(f"cannot compile {module}: {error}") from error
         self._checked[digest] = entry
         return entry[1]
 
-    async def _build(self, module: Path, digest: str, path: Path) -> tuple[Signature, Compiled]:
+    async def _build(
+        self, launcher: Launcher, module: Path, digest: str, path: Path
+    ) -> tuple[Signature, Compiled]:
         started = time.monotonic()
         self._entries.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor, temporary = tempfile.mkstemp(dir=self._entries, suffix=".tmp")
         try:
             with os.fdopen(descriptor, "rb") as output, module.open("rb") as source:
-                report = await self._run_compiler(source, digest, descriptor)
-                if "rejected" in report:
-                    raise BadModule(report["rejected"])
-                if "failed" in report:
-                    raise WagidError(f"cannot compile {module}: {report['failed']}")
-                entry = await asyncio.to_thread(_write_entry, output, Path(temporary), path, digest, report)
+                facts = await launcher.compile(source.fileno(), digest, descriptor)
+                entry = await asyncio.to_thread(_write_entry, output, Path(temporary), path, digest, facts)
         finally:
             Path(temporary).unlink(missing_ok=True)
         log.debug("compiled %s in %.2fs", digest, time.monotonic() - started)
         return entry
-
-    async def _run_compiler(self, source: IO[bytes], digest: str, output: int) -> Json:
-        arguments = [library.path(), digest, output, self._memory, math.ceil(self._timeout) + 1]
-        process = await asyncio.create_subprocess_exec(
-            *[sys.executable, "-I", "-S", "-c", _BOOTSTRAP, Path(__file__).parents[2], *map(str, arguments)],
-            stdin=source,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-            pass_fds=[output],
-            env={name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ},
-            start_new_session=True,
-        )
-        try:
-            stdout, stderr = await asyncio.wait_for(process.communicate(), self._timeout)
-        except TimeoutError:
-            raise WagidError(f"compiling took longer than {units.duration_text(self._timeout)}") from None
-        finally:
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
-        if process.returncode == 0:
-            return dict(json.loads(stdout))
-        if b"memory allocation" in stderr or b"MemoryError" in stderr:
-            raise BadModule(f"compiling needs more than {units.size_text(self._memory)} of memory")
-        last = stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise WagidError(f"the compiler ended with status {process.returncode}: {last}")
 
 
 async def repair(compiled: Compiled) -> None:

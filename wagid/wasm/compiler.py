@@ -1,6 +1,6 @@
-"""The compiler process: a module on stdin, native code to a descriptor, and a JSON report on stdout.
+"""The compiler process: a module in, native code and a JSON report out, each through a descriptor.
 
-One is started for each module, so it imports as little as it can.
+It is forked for one module and gives up its privileges before it reads it. compilers.py is the other side.
 """
 
 import codecs
@@ -9,7 +9,8 @@ import json
 import os
 import resource
 import signal
-import sys
+import socket
+from typing import NoReturn
 
 from wagid.host import users
 from wagid.wasm import _native, metering
@@ -69,25 +70,53 @@ def build(source: bytes) -> tuple[bytes, dict[str, object]]:
     return code, {**facts, "exports": sorted(name.decode() for name in entrypoints - {b"wagid:start"})}
 
 
-def main(library: str, digest: str, output: str, memory: str, seconds: str) -> None:
-    _native.open_library(os.fsencode(library))
-    codecs.lookup("utf-8-sig"), codecs.lookup("utf-16")  # They could not be imported later.
-    os.nice(5)  # Pods that are serving come first.
-    resource.setrlimit(resource.RLIMIT_DATA, (int(memory), int(memory)))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    users.become(users.compiler())
-    signal.alarm(int(seconds))  # The parent keeps the time too, but it may die first.
-    source = sys.stdin.buffer.read()
-    report: dict[str, object]
+def _compile(digest: str, source_fd: int, output_fd: int) -> dict[str, object]:
     try:
+        with open(source_fd, "rb") as file:
+            source = file.read()
         algorithm, _, expected = digest.partition(":")
         if hashlib.new(algorithm, source).hexdigest() != expected:
-            raise OSError(0, f"the file no longer has the digest {digest}")
-        code, report = build(source)
-        with open(int(output), "wb") as file:
+            return {"failed": f"the file no longer has the digest {digest}"}
+        code, facts = build(source)
+        with open(output_fd, "wb") as file:
             file.write(code)
     except Rejected as error:
-        report = {"rejected": str(error)}
+        return {"rejected": str(error)}
     except OSError as error:
-        report = {"failed": error.strerror}
-    json.dump(report, sys.stdout)
+        return {"failed": error.strerror}
+    return facts
+
+
+def _be_compiler(digest: str, fds: list[int], memory: int, seconds: int) -> NoReturn:
+    source, output, report = fds
+    try:
+        for standard in (0, 1, 2):  # The first was the launcher's socket.
+            os.dup2(report, standard)
+        os.nice(5)  # Pods that are serving come first.
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.alarm(seconds)  # The control process keeps the time too, but it may die first.
+        users.become(users.compiler())
+        print("\n" + json.dumps(_compile(digest, source, output)), flush=True)
+        os._exit(0)
+    except BaseException as error:
+        print(repr(error), flush=True)
+    finally:
+        os._exit(1)
+
+
+def main(library: str, memory: str, seconds: str) -> None:
+    """The launcher. It reads no module, and so may keep the privileges that each compiler gives up."""
+    _native.open_library(os.fsencode(library))
+    codecs.lookup("utf-8-sig"), codecs.lookup("utf-16")  # A compiler may be unable to import them.
+    channel = socket.socket(fileno=0)
+    while True:
+        digest, fds, _, _ = socket.recv_fds(channel, 256, 3)
+        if not digest:
+            return
+        child = os.fork()
+        if child == 0:
+            _be_compiler(digest.decode(), fds, int(memory), int(seconds))
+        for fd in fds:
+            os.close(fd)
+        channel.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
