@@ -76,7 +76,7 @@ class Admin:
         return self._unless_missing("DELETE", path, body)
 
     def request(self, method, path, body=None, content_type="application/json"):
-        connection = self._connect()
+        connection = self.connect()
         try:
             data = None if body is None else json.dumps(body)
             connection.request(method, path, data, {"Content-Type": content_type})
@@ -163,7 +163,7 @@ class Admin:
                 raise
             return None
 
-    def _connect(self):
+    def connect(self):
         if not self.prefix:
             host = urllib.parse.urlsplit(self.server).netloc
             return http.client.HTTPSConnection(host, context=self._tls, timeout=120)
