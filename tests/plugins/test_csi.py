@@ -63,6 +63,40 @@ async def test_pods_share_one_staging_and_drivers_may_ask_for_republishing(
     cluster.delete(f"/api/v1/nodes/{name}")
 
 
+async def test_an_ephemeral_volume_must_be_the_pods_own_and_a_late_csidriver_counts(
+    scratch, cluster, namespace, plugin
+):
+    claim = bound_claim(cluster, namespace, plugin.name)["persistentVolumeClaim"]["claimName"]
+    cluster.delete(f"/apis/storage.k8s.io/v1/csidrivers/{plugin.name}")
+    pod_name, _, volume_name = claim.partition("-")
+    volume = {"name": volume_name, "ephemeral": {}}
+    pod = make_pod(namespace=namespace, volumes=[volume])
+    pod.metadata["name"] = pod_name
+    async with hosting(scratch, cluster, name=(name := unique("node")), deadlines={"patience": 0.2}) as host:
+        await eventually(plugin.statuses)
+        with pytest.raises(WagidError, match="was not created for this pod"):
+            await host.csi.publish(pod, volume)
+        owner = {
+            "apiVersion": "example.com/v1",
+            "kind": "Test",
+            "name": pod.name,
+            "uid": pod.uid,
+        }  # Never reaped.
+        cluster.patch(
+            f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{claim}",
+            {"metadata": {"ownerReferences": [owner]}},
+        )
+        with pytest.raises(WagidError, match="volumeattachments"):
+            await host.csi.publish(pod, volume)
+        cluster.create(
+            "/apis/storage.k8s.io/v1/csidrivers",
+            {"metadata": {"name": plugin.name}, "spec": {"attachRequired": False}},
+        )
+        assert (await host.csi.publish(pod, volume))[0].is_dir()
+        await eventually(lambda: not cluster.get(f"/api/v1/nodes/{name}")["status"].get("volumesInUse"))
+    cluster.delete(f"/api/v1/nodes/{name}")
+
+
 @pytest.mark.parametrize(("fault", "undone"), [("error", False), ("linger", True), ("garbage", True)])
 async def test_an_undo_is_owed_only_if_the_call_may_have_worked(scratch, plugin, fault, undone):
     plugin.fail(NodePublishVolume=fault)

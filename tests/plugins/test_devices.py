@@ -3,6 +3,7 @@ import asyncio
 import grpc
 import pytest
 
+from tests.support.cluster_admin import unique
 from tests.support.plugins import RESOURCE, Plugin, Warnings, hosting, make_pod, state_files, using
 from tests.support.waiting import eventually
 from wagid.errors import Refused, WagidError
@@ -182,6 +183,17 @@ async def test_bad_registrations_are_refused(scratch, change, cause):
             await deviceplugin_pb2_grpc.RegistrationStub(channel).Register(
                 deviceplugin_pb2.RegisterRequest(**fields)
             )
+
+
+async def test_a_resource_that_an_administrator_advertises_needs_no_plugin(scratch, cluster):
+    async with hosting(scratch, cluster, name=(name := unique("node")), deadlines={"patience": 60}) as host:
+        admitting = asyncio.create_task(host.resources.admit(make_pod(using())))
+        await eventually(lambda: cluster.get(f"/api/v1/nodes/{name}"))
+        assert not admitting.done()
+        counts = {RESOURCE: "1"}
+        cluster.patch(f"/api/v1/nodes/{name}/status", {"status": {"capacity": counts, "allocatable": counts}})
+        await admitting
+    cluster.delete(f"/api/v1/nodes/{name}")
 
 
 async def test_a_pod_without_plugins_never_waits_for_anything(scratch):

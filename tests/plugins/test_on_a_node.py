@@ -41,7 +41,7 @@ def remove(node, namespace, name):
 
 
 def offer_claims(node, namespace, plugin):
-    """A DeviceClass and a slice, a ResourceClaimTemplate called `each` and a ResourceClaim called `shared`."""
+    """A DeviceClass, a slice, the ResourceClaimTemplate `each` and the ResourceClaim `shared`."""
     until(plugin.statuses)
     selector = {"cel": {"expression": f'device.driver == "{plugin.name}"'}}
     node.cluster.create(
@@ -75,7 +75,14 @@ def test_a_request_exchanges_a_line_with_a_granted_pty(node, namespace):
         assert answer.result().text == "pong\n"
         for path in ("/dev/modem", os.ttyname(theirs)):
             assert node.request(8002, f"/?{path}").text == "cannot open\n"
-        assert f"{namespace}/granted/main" in node.wagid("devices").stdout
+        row = node.wagid("devices").stdout.splitlines()[1].split()
+        assert (*row[:4], row[-1]) == (
+            RESOURCE,
+            "tty-0",
+            "DevicePlugin",
+            "Healthy",
+            f"{namespace}/granted/main",
+        )
     os.close(ours), os.close(theirs)
     until(lambda: allocatable(node) == "0")
     assert "fork" not in node.log()
@@ -173,6 +180,22 @@ def test_a_successor_reads_what_was_written_to_an_attached_volume(node, namespac
         assert node.request(8001, "/?cat&/data/note").text == "kept"
         (node.kubelet_dir / "plugins_registry" / f"{plugin.name}-CSIPlugin.sock").unlink()
         until(lambda: not cluster.get(csi_node)["spec"]["drivers"])
+
+
+def test_a_static_pod_waits_for_its_device_and_inline_volume_on_a_standalone_node(scratch, steps):
+    with Node(scratch) as node:
+        plugin = Plugin(node.directory, devices={"only": "Healthy"}, csi=True)
+        volume = {"name": "data", "csi": {"driver": plugin.name}}
+        manifest = node.apply(
+            pod("web", container(steps, 8001, resources=THING, volumeMounts=MOUNT), volumes=[volume])
+        )
+        node.wait("web", condition=workloads.in_phase("Pending"))
+        with plugin:
+            node.wait("web")
+            assert "IDS=only\n" in node.request(8001, "/?write&/data/note&kept&env").text
+            manifest.unlink()
+            until(lambda: not state_files(node.directory), node.log)
+        assert [note.read_text() for note in plugin.home.glob("volumes/*/note")] == ["kept"]
 
 
 def test_recreating_a_pod_on_a_single_device_fails_no_pod(node, namespace, steps):

@@ -92,6 +92,7 @@ async def hosting(directory, cluster=None, events=None, name="node", deadlines=N
         if joined:
             joined.node.facts.shape = NodeShape()
             context.keep_running("node", joined.node.keep)
+            context.keep_running("following the node", joined.node.follow)
         yield await plugins.start(
             context, joined, Warnings() if events is None else events, Deadlines(**deadlines or {})
         )

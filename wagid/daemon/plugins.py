@@ -57,6 +57,8 @@ async def start(
     inventory = Inventory(
         where, state_dir, deadlines, chores, node.set_extended_resources if node else lambda *_: None
     )
+    if node:
+        node.on_change(lambda _: inventory.changed.fire())  # It may advertise what a pod is waiting for.
     allocator = Allocator(inventory, state_dir, deadlines, on_node)
     dra_drivers, csi_drivers = (
         DraDrivers(api, node, deadlines, chores),

@@ -90,7 +90,7 @@ class Allocator:
                 known = self._find(pod.uid, container, resource)
                 if known and known.granted is not None:
                     continue
-                if known or resource in self._inventory.resources or not self._on_node(resource):
+                if known or await self._needs_plugin(resource):
                     assignment = known or Assignment(
                         container=container, resource=resource, ids=[], lends=lends
                     )
@@ -124,6 +124,14 @@ class Allocator:
             if uid in self._unconfirmed:
                 await self.release(uid)
         self._unconfirmed.clear()
+
+    async def _needs_plugin(self, resource: str) -> bool:
+        served = self._inventory.resources
+        if not await self._inventory.changed.until(
+            lambda: resource in served or self._on_node(resource), self._deadlines.patience
+        ):
+            raise WagidError(f"no device plugin for {resource} has registered")
+        return resource in served
 
     def _find(self, uid: str, container: str, resource: str) -> Assignment | None:
         assignments = self.holders[uid].assignments if uid in self.holders else []

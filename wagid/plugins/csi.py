@@ -111,7 +111,7 @@ class Csi:
         if errors := await chores.errors(self._end(leftovers), self._deadlines.patience):
             raise WagidError(f"the pod's earlier volumes are still to be released: {errors[0]}")
         known = next((one for one in mine().values() if volume["name"] in one.volumes), None)
-        if known and (known.owed or known.source.attach):
+        if known and known.owed:
             return known
         source = await self._sources.resolve(pod, volume)
         await self._registry.get(source.driver, self._deadlines.patience)
@@ -127,7 +127,9 @@ class Csi:
                 pod_uid=pod.uid, volumes=[], source=source, target=target, staging=staging / "globalmount"
             )
             self._index(one)
-        elif not one.owed:  # The driver turned it down, and its objects may have been put right since.
+        elif not one.owed:  # Nothing has worked yet, and its objects may have been put right since.
+            if one.source.attach and not source.attach:
+                self._chores.start("report the volumes in use", self._report_in_use)
             one.source = source
         if volume["name"] not in one.volumes:
             one.volumes.append(volume["name"])
