@@ -241,7 +241,7 @@ def _verdict(pod: Pod, cause: str, *, final: bool) -> WagidError:
     return WagidError(cause)
 
 
-def _count(resource: str, quantity: object) -> int:
+def _count(resource: str, quantity: str | int) -> int:
     try:
         return max(units.whole(quantity), 0)
     except ValueError as error:
