@@ -33,7 +33,11 @@ for _tag in ("timestamp", "binary", "value"):
 
 def read(path: Path) -> list[Any]:
     """Every document in the file that is not blank."""
-    text = files.read_text(path)
+    return parse(files.read_text(path), path)
+
+
+def parse(text: str, path: Path | str) -> list[Any]:
+    """The same for text. `path` names it in errors."""
     try:
         documents = _parse(text)
     except yaml.MarkedYAMLError as error:
@@ -61,7 +65,7 @@ def _parse(text: str) -> list[Any]:
             raise error from None
 
 
-def _check_size(path: Path, documents: list[Any]) -> None:
+def _check_size(path: Path | str, documents: list[Any]) -> None:
     level, count = documents, 0
     for _ in range(MAX_DEPTH):
         below: list[Any] = []

@@ -179,7 +179,7 @@ class PodMachine:
                 await parts.resources.prepare(pod)
             reason = "FailedCreatePodSandBox"
             if self.context.needs(Step.NETWORK):
-                self.record.ips = list(await parts.network.attach(pod))
+                self.record.move_to(await parts.network.attach(pod))
         except Exception as error:
             if self.context.rejected_by(error):
                 return Signal.END

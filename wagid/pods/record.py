@@ -1,6 +1,7 @@
 """What the node knows about a pod. This is what is checkpointed, and all that its status is made from."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -131,6 +132,13 @@ class PodRecord:
                 live=any(member.running for member in members),
             )
         return self.units[key]
+
+    def move_to(self, ips: Sequence[str]) -> None:
+        """Take these addresses. An environment that was resolved with others may name them."""
+        if self.ips and self.ips != list(ips):
+            for container in self.containers.values():
+                container.env = None
+        self.ips = list(ips)
 
     def to_json(self) -> Json:
         return {
