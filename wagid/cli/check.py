@@ -19,6 +19,7 @@ from wagid.pods import static
 
 def configure(parser: argparse.ArgumentParser) -> None:
     tables.add_output_flag(parser)
+    parser.add_argument("--settings-only", action="store_true", help="Check nothing but the settings")
     loading.add_flags(parser)
 
 
@@ -39,12 +40,15 @@ def _findings(arguments: argparse.Namespace) -> list[Finding]:
     except (WagidError, OSError) as error:
         remedy = "Correct it, then check again: the other checks need the settings"
         return [Finding("settings", "error", line, remedy) for line in str(error).splitlines()]
+    readable = Finding("settings", "ok", f"{arguments.config or 'the settings'} can be read")
+    if arguments.settings_only:
+        return [readable]
     joined = location.find(config) is not None
     status, of_daemon = daemon.ask(config, joined=joined)
     manifests = list(_manifests(config, joined))
     told = [finding.message for finding in manifests if finding.level == "error"]
     return [
-        Finding("settings", "ok", f"{arguments.config or 'the settings'} can be read"),
+        readable,
         *manifests,
         *(asyncio.run(_hooks(config)) if status is None else ()),  # A running daemon reports on its own.
         *host.directories(config),
