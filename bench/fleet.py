@@ -5,22 +5,23 @@ import json
 import os
 import socket
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests.support.cluster import ControlPlane
 from tests.support.guests import EXAMPLES, c_guest
 from tests.support.node import TOLERATIONS, Node, container, pod
+from tests.support.ports import free_port
 from tests.support.registry import Registry
-
-FIRST_PORT = 2000
 
 
 class Fleet:
-    """Pod `n` serves C hello on port FIRST_PORT + n. It is an ordinary pod, with a service-account token."""
+    """Each pod serves C hello on a free port. It is an ordinary pod, with a service-account token."""
 
     def __init__(self, cluster, node, registry):
         self.cluster, self.node, self.registry = cluster, node, registry
+        self.ports = defaultdict(free_port)  # By the pod's number.
         self.namespace = cluster.new_namespace()
         self.path = f"/api/v1/namespaces/{self.namespace}/pods"
 
@@ -32,7 +33,7 @@ class Fleet:
     def create(self, connection, number, image):
         """Create a Pod that is bound to the node, on a connection that is already open."""
         spec = {"nodeName": self.node.name, "tolerations": TOLERATIONS}
-        manifest = pod(f"hello-{number}", container(image, FIRST_PORT + number), **spec)
+        manifest = pod(f"hello-{number}", container(image, self.ports[number]), **spec)
         connection.request("POST", self.path, json.dumps(manifest), {"Content-Type": "application/json"})
         response = connection.getresponse()
         body = response.read()
@@ -50,7 +51,7 @@ class Fleet:
 
     def answers(self, number):
         try:
-            with socket.create_connection((self.node.ip, FIRST_PORT + number), timeout=60) as peer:
+            with socket.create_connection((self.node.ip, self.ports[number]), timeout=60) as peer:
                 peer.sendall(b"GET / HTTP/1.0\r\n\r\n")
                 return peer.recv(4096)[9:12] == b"200"
         except ConnectionRefusedError:

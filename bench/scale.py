@@ -6,7 +6,7 @@ import threading
 import time
 
 from bench import load
-from bench.fleet import FIRST_PORT, Fleet, fleet
+from bench.fleet import Fleet, fleet
 from tests.support.node import Node
 from tests.support.waiting import until
 from wagid import units
@@ -49,10 +49,8 @@ def neighbours(pods, options, scratch):
         single = Fleet(pods.cluster, alone, pods.registry)
         single.create_many([0], single.images(1))
         until(lambda: single.answers(0))
-        urls = {
-            name: f"http://{node.ip}:{FIRST_PORT}/"
-            for name, node in (("alone", alone), ("crowded", pods.node))
-        }
+        fleets = {"alone": single, "crowded": pods}
+        urls = {name: f"http://{each.node.ip}:{each.ports[0]}/" for name, each in fleets.items()}
         return load.alternate(urls, options, prefix=[])
 
 
