@@ -1,0 +1,107 @@
+"""Calls to AWS, made on threads, with every failure as one kind of error."""
+
+import asyncio
+import importlib
+import logging
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from wagid.hookspecs import Backoff, Json, WagidError
+
+THREADS = 8
+CONNECT_SECONDS = 5
+READ_SECONDS = 20
+THROTTLED_TRIES = 6
+_THROTTLED = {"ThrottlingException", "Throttling", "TooManyRequestsException", "RequestLimitExceeded"}
+
+
+class AwsError(WagidError):
+    """`in_doubt` says that AWS may have acted on the request all the same."""
+
+    def __init__(
+        self, message: str, code: str = "", reply: Json | None = None, in_doubt: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.code = code
+        self.reply = reply or {}
+        self.in_doubt = in_doubt
+
+    @property
+    def throttled(self) -> bool:
+        return self.code in _THROTTLED
+
+
+async def load_sdk() -> None:
+    try:
+        await asyncio.to_thread(importlib.import_module, "boto3")
+    except ImportError:
+        raise WagidError("the fargate runtime needs boto3: run pip install 'wagid[fargate]'") from None
+    # At debug level it logs whole requests, with credentials and the values of Secrets.
+    logging.getLogger("botocore").setLevel(logging.WARNING)
+
+
+def jittered(seconds: float) -> float:
+    return seconds * random.uniform(0.5, 1)
+
+
+class Service:
+    """One AWS service. It repeats only throttled calls; the caller knows which others may be."""
+
+    def __init__(self, name: Literal["ecs", "logs"], region: str, pause: float) -> None:
+        self._name = name
+        self._region = region
+        self._pause = pause
+        self._threads = ThreadPoolExecutor(THREADS, f"aws-{name}")
+        self._lock = threading.Lock()
+        self._client: Any = None
+
+    async def call(self, operation: str, **parameters: Any) -> Json:
+        loop, backoff = asyncio.get_running_loop(), Backoff(self._pause / 4, self._pause * 4)
+        while True:
+            try:
+                return await loop.run_in_executor(self._threads, self._call, operation, parameters)
+            except AwsError as error:
+                if not error.throttled or backoff.failures + 1 >= THROTTLED_TRIES:
+                    raise
+            await asyncio.sleep(jittered(backoff.next()))
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _connect(self) -> Any:
+        """Making a client looks for credentials, which can take seconds."""
+        import boto3
+        from botocore.config import Config
+
+        with self._lock:
+            if self._client is None:
+                config = Config(
+                    connect_timeout=CONNECT_SECONDS,
+                    read_timeout=READ_SECONDS,
+                    retries={"mode": "standard", "total_max_attempts": 1},
+                )
+                self._client = boto3.Session(region_name=self._region).client(self._name, config=config)
+            return self._client
+
+    def _call(self, operation: str, parameters: Json) -> Json:
+        from botocore import exceptions, xform_name
+
+        what, client = f"{self._name}:{operation}", None
+        try:
+            client = self._connect()
+            reply: Json = getattr(client, xform_name(operation))(**parameters)
+        except exceptions.ClientError as error:
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            code, message = (str(error.response.get("Error", {}).get(key, "")) for key in ("Code", "Message"))
+            if status < 500 and ("Token" in code or "Signature" in code or "UnrecognizedClient" in code):
+                self._client = None  # The credentials file may have been replaced since it was read.
+            raise AwsError(f"{what}: {code}: {message}", code, dict(error.response), status >= 500) from None
+        except Exception as error:
+            if isinstance(error, exceptions.NoCredentialsError):
+                self._client = None  # A client looks for them only once.
+            unsent = exceptions.EndpointConnectionError | exceptions.ConnectTimeoutError
+            sent = client and not isinstance(error, unsent | exceptions.NoCredentialsError)
+            raise AwsError(f"{what}: {error}", in_doubt=bool(sent)) from None
+        return reply

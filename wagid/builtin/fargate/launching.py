@@ -1,0 +1,188 @@
+"""One launch as exactly one task: find it or start it, report on it, and stop it.
+
+Three things keep a launch from getting a second task. Its client token is on disk before RunTask is sent,
+and is kept for as long as the outcome is in doubt. Before any repeat, the pod's tasks are looked up by
+`startedBy`, which works after the token has expired. And a task's `group` is the launch's id, which tells
+this launch's finished task from an earlier one's.
+"""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Sequence
+
+from wagid.builtin.fargate import status, translation
+from wagid.builtin.fargate.aws import AwsError, jittered
+from wagid.builtin.fargate.ecs import is_stopped, is_stopping, task_id
+from wagid.builtin.fargate.inventory import Inventory, happens
+from wagid.builtin.fargate.status import Exited, Running, State, Waiting
+from wagid.hookspecs import Json, Launch
+
+# Shorter values would blot out ordinary words.
+MIN_HIDDEN_LENGTH = 4
+
+
+def choose(tasks: Sequence[Json], launch_id: str, *, finished_too: bool) -> Json | None:
+    """The task that is this launch. After a lost checkpoint a live task counts, whichever launch made it."""
+    ranked = sorted(tasks, key=lambda task: (is_stopping(task), task.get("group") != launch_id))
+    if ranked and (not is_stopping(ranked[0]) or (finished_too and ranked[0].get("group") == launch_id)):
+        return ranked[0]
+    return None
+
+
+class TaskLaunch:
+    def __init__(self, launch: Launch, inventory: Inventory) -> None:
+        self.states: dict[str, State] = {}
+        self._launch = launch
+        self._inventory = inventory
+        self._ecs = inventory.ecs
+        self._stop = asyncio.Event()
+        self._stop_reason = "Its pod is being stopped"
+        self._in_doubt = launch.resumed  # RunTask may have started a task that we have not heard of.
+        self._told_why = False
+
+    async def run(self) -> None:
+        listener = asyncio.create_task(self._listen())
+        try:
+            if self._launch.saved.get("task") or await self._obtain():
+                await self._follow()
+            else:
+                never = Exited(status.KILLED, "ContainerStatusUnknown", "No task was started", ran=False)
+                self._report_rest(never)
+        finally:
+            listener.cancel()
+
+    async def _listen(self) -> None:
+        await self._launch.stop_requested()
+        self._stop.set()
+
+    async def _obtain(self) -> bool:
+        """Get a task and save its ARN. False if the launch was stopped without one."""
+        backoff = self._inventory.backoff()
+        while self._in_doubt or not self._stop.is_set():
+            try:
+                arn = await self._find() or await self._start()
+            except AwsError as error:
+                self._failed(str(error))
+            else:
+                if not arn:
+                    break
+                self._launch.event("TaskStarted", f"Runs as ECS task {task_id(arn)}")
+                await self._save(task=arn, since=time.time(), logGroup=self._ecs.settings.log_group)
+                return True
+            if self._stop.is_set() and self._in_doubt:
+                await asyncio.sleep(jittered(backoff.next()))
+            else:
+                await happens(self._stop, jittered(backoff.next()))
+        return False
+
+    async def _find(self) -> str | None:
+        launch = self._launch
+        tasks = await self._inventory.tasks(launch.pod.uid, look_again=self._in_doubt)
+        # A static pod that is removed and written again has the same UID and launch ids, and must run anew.
+        chosen = choose(tasks, launch.id, finished_too=launch.resumed or not launch.pod.static)
+        await self._inventory.stop_all(
+            [task for task in tasks if task is not chosen], "Its pod has another task"
+        )
+        await self._inventory.settle(launch.pod.uid)
+        return chosen["taskArn"] if chosen else None
+
+    async def _start(self) -> str | None:
+        """In doubt, it asks even for a stopped launch: only the token finds a task that is not visible."""
+        launch, ecs = self._launch, self._ecs
+        if self._stop.is_set() and not (self._in_doubt and launch.saved.get("token")):
+            return None
+        plan = translation.plan(launch.pod, launch.containers, ecs.settings)
+        definition = await ecs.definition(plan.definition)
+        fresh = launch.pod.static or "token" in launch.saved
+        token = launch.saved.get("token") or (str(uuid.uuid4()) if fresh else launch.id)
+        if not await self._save(token=token):
+            raise AwsError("no task is started until the pod's checkpoint can be written")
+        try:
+            return await ecs.run(launch, definition, plan.overrides, token)
+        except AwsError as error:
+            if error.code in ("ClientException", "InvalidParameterException"):
+                ecs.doubt_definition(plan.definition)
+            if error.code == "Failure":  # This is the token's result, which a repeat would only get again.
+                self._in_doubt = False
+                await self._save(token="")
+            elif error.in_doubt:
+                self._in_doubt = True
+            elif error.code and not error.throttled and self._stop.is_set():
+                return None  # ECS refuses to say. The sweep for orphans stops a task that turns up later.
+            raise
+
+    async def _save(self, **changes: object) -> bool:
+        """A full disk must not end a launch whose task runs. `launch.saved` has the changes either way."""
+        try:
+            await self._launch.save({**self._launch.saved, **changes})
+        except Exception as error:
+            self._launch.event("FailedCheckpoint", f"Could not note the pod's task: {error}", warning=True)
+            return False
+        return True
+
+    def _failed(self, message: str) -> None:
+        for container in self._launch.containers:
+            for value in (container.env[name] for name in container.secret_env):
+                message = message.replace(value, "***") if len(value) >= MIN_HIDDEN_LENGTH else message
+        self._launch.event("FailedRunTask", message, warning=True)
+        for container in self._launch.containers:
+            self._launch.waiting(container.name, "CreateContainerError", message)
+
+    async def _follow(self) -> None:
+        saved = self._launch.saved
+
+        async def stop_when_asked() -> None:
+            await self._stop.wait()
+            await self._inventory.stop(watch, self._stop_reason)
+
+        with self._inventory.watcher.watch(saved["task"], saved["since"], self._seen) as watch:
+            stopper = asyncio.create_task(stop_when_asked())
+            try:
+                await watch.ended.wait()
+            finally:
+                stopper.cancel()
+        if is_stopped(watch.task):
+            self._inventory.last_ended[self._launch.pod.uid] = watch.arn
+        else:
+            self._launch.event("TaskLost", f"ECS no longer knows task {task_id(watch.arn)}", warning=True)
+            self._report_rest(status.LOST)
+
+    def _seen(self, task: Json) -> None:
+        launch = self._launch
+        if addresses := status.addresses(task):
+            launch.set_ips(addresses)
+        states = status.states(task, launch.containers)
+        for name, state in states.items():
+            self._report(name, state, task)
+        if is_stopping(task) and (task.get("stoppedReason") or is_stopped(task)) and not self._told_why:
+            self._told_why, code = True, task.get("stopCode") or "TaskStopped"
+            expected = self._stop.is_set() or code == "EssentialContainerExited"
+            message = f"ECS task {task_id(task['taskArn'])}: {status.stop_reason(task)}"
+            launch.event(code, message, warning=not expected)
+        if launch.pod.spec.get("restartPolicy") == "OnFailure" and not self._stop.is_set():
+            for container in launch.containers:  # One that failed must not wait for the others to finish.
+                state = self.states.get(container.name, Exited(0))
+                if container.kind == "app" and isinstance(state, Exited) and state.code:
+                    self._stop_reason = f"Container {container.name} failed, so its pod restarts"
+                    self._stop.set()
+
+    def _report(self, name: str, state: State, task: Json) -> None:
+        launch, before = self._launch, self.states.get(name)
+        if state == before or isinstance(before, Exited):
+            return
+        self.states[name] = state
+        started = status.moment(task, "startedAt")
+        if isinstance(state, Waiting):
+            launch.waiting(name, state.reason, state.message)
+        elif isinstance(state, Running):
+            launch.running(name, ready=state.ready, at=started)
+        else:
+            if state.ran and not isinstance(before, Running):
+                launch.running(name, ready=False, at=started)
+            at = status.moment(task, "executionStoppedAt", "stoppedAt")
+            launch.exited(name, state.code, state.reason, state.message, at=at)
+
+    def _report_rest(self, state: Exited) -> None:
+        for container in self._launch.containers:
+            self._report(container.name, state, {})
