@@ -226,6 +226,17 @@ def test_a_new_worker_gets_damaged_code_rebuilt(compiled):
         assert site.request().body == b"Hello, world!\n"
 
 
+def test_code_that_cannot_be_rebuilt_is_reported(compiled, tmp_path):
+    (source := tmp_path / "own.wat").write_text('(module (func (export "_start")) (func (export "own")))')
+    module, lost = compiled(source), []
+    with Rig(module) as rig:
+        rig.site(on_lost=lost.append)
+        for path in (module.path, source):
+            os.truncate(path, 0)
+        os.kill(*rig.gateway.worker_pids(), signal.SIGKILL)
+        assert "cannot be rebuilt" in until(lambda: lost)[0]
+
+
 def test_a_cpu_limit_holds_across_workers(rig):
     site = rig.site(cpu_limit=0.25, timeout=2)
     began = time.monotonic()

@@ -1,3 +1,4 @@
+import asyncio
 import ipaddress
 import shutil
 
@@ -9,6 +10,8 @@ from pydantic import ValidationError
 from tests.support.tools import ROOT
 from wagid.config import Config
 from wagid.errors import WagidError
+from wagid.host import fdstore
+from wagid.model import Pod
 from wagid.network import ranges, routed
 
 CIDRS = ["10.244.1.8/29", "fd00::/64"]
@@ -69,3 +72,16 @@ def test_the_sample_of_remembered_ranges_is_read_and_a_damaged_one_is_not(tmp_pa
     assert routed.recall_cidrs(tmp_path) == ("10.244.1.0/24", "fd00:10:244:1::/64")
     path.write_text(path.read_text().replace("244.1.0", "244.2.0"))
     assert routed.recall_cidrs(tmp_path) == ()
+
+
+@pytest.mark.parametrize("ranges_first", [True, False])
+async def test_a_pod_whose_lease_is_lost_keeps_its_address_from_newer_pods(tmp_path, ranges_first):
+    mode = routed.Routed(tmp_path, ["192.0.2.1"], fdstore.Store({}))
+    mode.namespace = lambda: asyncio.sleep(0)
+    steps = [lambda: mode.use(["10.0.0.0/30"]), lambda: mode.expect("old", ["10.0.0.1"])]
+    for step in steps if ranges_first else reversed(steps):
+        step()
+    new, old, last = (Pod({"metadata": {"uid": uid}, "spec": {}}) for uid in ("new", "old", "last"))
+    assert [(await mode.attach(pod)).ips for pod in (new, old)] == [("10.0.0.2",), ("10.0.0.1",)]
+    await mode.detach("old")
+    assert (await mode.attach(last)).ips == ("10.0.0.1",)

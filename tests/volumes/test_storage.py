@@ -51,7 +51,7 @@ except OSError as error:
     assert subprocess.check_output(command, text=True) == "No space left on device {'a': b'old'} 3\n"
 
 
-async def test_a_restart_keeps_data_rebuilds_damage_and_sweeps_the_rest(bench):
+async def test_a_restart_keeps_data_rebuilds_damage_and_sweeps_the_rest(bench, caplog):
     volumes = {"disk": {"emptyDir": {}}, "memory": IN_MEMORY, "info": label_files("a")}
     kept, gone, new = (
         static_pod(volumes, [(name, f"/{name}") for name in volumes], {"a": "1"}) for _ in "123"
@@ -67,6 +67,7 @@ async def test_a_restart_keeps_data_rebuilds_damage_and_sweeps_the_rest(bench):
     for home in (bench.disk, bench.memory):
         assert {name for name in os.listdir(home) if name[0] != "."} == {kept.uid, new.uid}
     await bench.mounts(kept)
+    assert f"{info} is damaged, and is being rebuilt" in caplog.text
     assert [path.read_text() for path in (disk / "file", memory / "file", info / "a")] == [
         "data",
         "data",

@@ -12,7 +12,7 @@ from wagid.daemon.cluster import Cluster
 from wagid.daemon.context import Context
 from wagid.errors import WagidError
 from wagid.model import Events, Json
-from wagid.plugins import cdi, layout, report
+from wagid.plugins import cdi, layout, records, report
 from wagid.plugins.allocator import Allocator
 from wagid.plugins.chores import Chores
 from wagid.plugins.claims import Claims
@@ -80,6 +80,7 @@ async def start(
     stack.push_async_callback(chores.close)
     for part in (inventory, allocator, claims, csi):
         await part.restore()
+    set_aside = await asyncio.to_thread(records.lost_undos, state_dir)
     try:
         await inventory.listen()
         context.keep_running("watching device plugins", inventory.watch)
@@ -101,7 +102,11 @@ async def start(
     stack.callback(inventory.fall_silent)
 
     def problems() -> list[str]:
-        return [*notes, *watcher.problems(), *chores.problems()]
+        advice = (
+            "If its pod had ended, the driver still holds what it gave it. See to that, and delete the file"
+        )
+        damaged = [f"{path} is a damaged record. {advice}" for path in set_aside if path.exists()]
+        return [*notes, *damaged, *watcher.problems(), *chores.problems()]
 
     return Plugins(
         resources, csi, where, functools.partial(report.rows, inventory, allocator, claims), problems

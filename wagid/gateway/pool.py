@@ -272,6 +272,8 @@ class Gateway:
                         known.stamp = handover.reopen(known.guest.module.path, known.fds[0])
                 except (WagidError, OSError) as error:
                     log.error("cannot rebuild the damaged code of %s: %s", known.guest.id, error)
+                    if known.guest.on_lost:
+                        known.guest.on_lost(f"its compiled code is damaged and cannot be rebuilt: {error}")
 
     def _on_report(self, message: Json, payload: bytes) -> None:
         if message["op"] != "stderr":

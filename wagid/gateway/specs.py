@@ -39,6 +39,8 @@ class Guest:
     outbound: Outbound = Outbound()
     # Gets the stderr of its handlers, and a line for each request that fails. Must not block.
     on_stderr: Callable[[bytes], None] = _discard
+    # Told why, if its code is damaged and cannot be rebuilt. From then on it answers no request.
+    on_lost: Callable[[str], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -154,6 +154,7 @@ class Shelf:
             try:
                 data = state.load(path / RECORD, KIND, VERSION)
             except state.Damaged:
+                log.warning("the stored image in %s is deleted with it, and will be fetched again", path)
                 data = None
             except (WagidError, OSError) as error:
                 log.warning("%s", error)

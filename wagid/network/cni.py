@@ -38,6 +38,9 @@ class Cni:
     async def load(self) -> None:
         self._saved = await self._records.load()
 
+    def expect(self, uid: str, ips: Sequence[str]) -> None:
+        """The IPAM plugin has its own records."""
+
     async def attach(self, pod: Pod) -> Attachment:
         async with self._turn(pod.uid):
             record = self._saved.get(pod.uid)

@@ -41,6 +41,14 @@ class Network:
         self._seen: set[str] = set()  # Pods attached, or being attached, by this process.
         self._taken: dict[int, dict[Address, Pod]] = {}  # Who listens on the node, by port.
 
+    def expect(self, pod: Pod, ips: Sequence[str] = ()) -> None:
+        """Keep its former IPs for a pod whose lease may be lost, before a new pod can take them.
+
+        Without `ips`, they are those of its status. `detach` frees them, attached or not.
+        """
+        if self._mode and not pod.spec.get("hostNetwork") and (ips := ips or modes.shown_ips(pod)):
+            self._mode.expect(pod.uid, ips)
+
     async def attach(self, pod: Pod) -> tuple[str, ...]:
         """The pod's IPs, the same on every call and after a restart."""
         self._seen.add(pod.uid)

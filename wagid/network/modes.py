@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,6 +18,10 @@ def store_name(kind: str, key: str) -> str:
     return kind + base64.urlsafe_b64encode(hashlib.sha256(key.encode()).digest()[:6]).decode()
 
 
+def shown_ips(pod: Pod) -> list[str]:
+    return [entry["ip"] for entry in (pod.raw.get("status") or {}).get("podIPs") or []]
+
+
 @dataclass(frozen=True, slots=True)
 class Attachment:
     """A pod's own addresses, and the namespace that they are in. The default is a pod with none."""
@@ -28,6 +32,9 @@ class Attachment:
 
 class Mode(Protocol):
     """Gives pods addresses of their own. Every call may be repeated, cancelled, or raise WagidError."""
+
+    def expect(self, uid: str, ips: Sequence[str]) -> None:
+        """Keep for a pod the addresses that it had, if the mode is the one to choose them."""
 
     async def attach(self, pod: Pod) -> Attachment: ...
 

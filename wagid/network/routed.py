@@ -45,6 +45,7 @@ class Routed:
         # Not synced: a power cut also ends every socket, and a pod's status still names its addresses.
         self._records = Records(data_dir / "network" / "leases", "pod-ips", durable=False)
         self._saved: dict[str, Json | None] = {}
+        self._expected: dict[str, Sequence[str]] = {}  # Until the ranges are known.
         self._leases = ranges.Leases(())
         self.known = asyncio.Event()
         self._building: asyncio.Task[fdstore.Held] | None = None
@@ -58,13 +59,21 @@ class Routed:
         self.cidrs, self._leases = tuple(cidrs), ranges.Leases(cidrs)
         for uid, record in sorted(self._saved.items()):
             self._leases.restore(uid, record["ips"] if record else ())
+        while self._expected:
+            self._leases.restore(*self._expected.popitem())
         self.known.set()
+
+    def expect(self, uid: str, ips: Sequence[str]) -> None:
+        self._saved.setdefault(uid, None)
+        if self.cidrs:
+            self._leases.restore(uid, ips)
+        else:
+            self._expected[uid] = ips
 
     async def attach(self, pod: Pod) -> Attachment:
         namespace = await self.namespace()
-        shown = [entry["ip"] for entry in (pod.raw.get("status") or {}).get("podIPs") or []]
         self._saved.setdefault(pod.uid, None)
-        record = {"ips": list(self._leases.lease(pod.uid, shown))}
+        record = {"ips": list(self._leases.lease(pod.uid, modes.shown_ips(pod)))}
         if self._saved[pod.uid] != record:
             await self._records.save(pod.uid, record)
             self._saved[pod.uid] = record
@@ -74,6 +83,7 @@ class Routed:
         if uid in self._saved:
             await self._records.delete(uid)
             self._saved.pop(uid, None)
+            self._expected.pop(uid, None)
             self._leases.release(uid)
 
     async def sweep(self, in_use: Callable[[str], bool]) -> None:

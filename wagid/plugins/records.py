@@ -28,6 +28,13 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def lost_undos(state_dir: Path) -> list[Path]:
+    """The records that were set aside and that alone knew of a call that a driver is owed. Blocks."""
+    return sorted(
+        path for kind in ("claims", "csi-volumes") for path in state_dir.glob(f"{kind}/*.damaged-*")
+    )
+
+
 class Records(Generic[_Record]):
     def __init__(self, state_dir: Path, kind: str, model: type[_Record]) -> None:
         self._directory = state_dir / kind
@@ -36,6 +43,8 @@ class Records(Generic[_Record]):
 
     def load(self) -> list[_Record]:
         """Blocks. A damaged record is set aside and logged; its pod, if it still exists, makes it again."""
+        for unfinished in self._directory.glob(".*.tmp"):
+            unfinished.unlink()
         records = []
         for path in sorted(self._directory.glob("*.json")):
             with contextlib.suppress(state.Damaged):
@@ -46,6 +55,9 @@ class Records(Generic[_Record]):
         data = state.encode(self._kind, VERSION, record.model_dump(mode="json"))
 
         def write(path: Path) -> None:
+            with contextlib.suppress(OSError):
+                if path.read_bytes() == data:  # So that pods come back after a restart on a full disk.
+                    return
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             files.write_atomic(path, data)
 

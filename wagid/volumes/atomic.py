@@ -8,6 +8,7 @@ follows it. Nothing is synced to disk; the digest shows whether a power cut dama
 
 import contextlib
 import hashlib
+import logging
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +17,8 @@ from wagid.host import paths
 from wagid.host.users import Identity
 from wagid.volumes import access
 from wagid.volumes.content import File
+
+log = logging.getLogger(__name__)
 
 DATA = "..data"
 
@@ -54,6 +57,7 @@ def read(directory: Path) -> dict[str, bytes] | None:
     found = (Path(folder, name) for folder, _, names in os.walk(root) for name in names)
     files = {str(path.relative_to(root)): path.read_bytes() for path in found}
     if version(files.items()) != current or not root.is_dir():
+        log.warning("the volume in %s is damaged, and is being rebuilt", directory)
         (directory / DATA).unlink()
         return None
     _link(directory, files)
