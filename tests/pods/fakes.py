@@ -85,7 +85,9 @@ class World:
             resources=SimpleNamespace(
                 admit=admit, prepare=returning(None), grants=returning(Grants()), release=release
             ),
-            network=SimpleNamespace(attach=attach, detach=detach, host_ports=lambda pod: ()),
+            network=SimpleNamespace(
+                attach=attach, detach=detach, host_ports=lambda pod: (), expect=lambda *_: None
+            ),
             volumes=SimpleNamespace(
                 set_up=set_up,
                 tear_down=tear_down,

@@ -1,5 +1,6 @@
 """State files: JSON with a format version and a checksum, written atomically."""
 
+import errno
 import hashlib
 import json
 import logging
@@ -11,6 +12,9 @@ from wagid.errors import WagidError
 from wagid.host import files
 
 log = logging.getLogger(__name__)
+
+# The file's own fault, unlike a lack of rights or of descriptors.
+_UNREADABLE = (errno.EIO, errno.EISDIR, errno.EBADMSG, errno.EUCLEAN)
 
 
 class Damaged(WagidError):
@@ -49,7 +53,9 @@ def load(path: Path, kind: str, version: int) -> Any | None:
             raise ValueError("its checksum does not match")
     except FileNotFoundError:
         return None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _UNREADABLE:
+            raise
         aside = path.with_name(f"{path.name}.damaged-{time.time_ns()}")
         path.rename(aside)
         message = f"{path} is damaged ({error}); it was set aside as {aside.name}"

@@ -17,6 +17,11 @@ VERSION = 1
 RETRY_SECONDS = 2
 
 
+def _has_only_ended(record: PodRecord) -> bool:
+    members = record.containers.values()
+    return any(one.exit_code is not None for one in members) and not any(one.running for one in members)
+
+
 class Checkpoints:
     def __init__(self, data_dir: Path, run_dir: Path) -> None:
         self._directory = data_dir / "checkpoints"
@@ -29,6 +34,7 @@ class Checkpoints:
         self._threads = ThreadPoolExecutor(4, "checkpoint")
         self._dirty: dict[str, PodRecord | None] = {}  # None removes the file.
         self._writers: dict[str, asyncio.Task[OSError | None]] = {}
+        self._set_aside: set[str] = set()  # Pods with a damaged copy of their secrets.
         self.damaged: list[str] = []
 
     def load(self) -> Iterator[PodRecord]:
@@ -76,11 +82,15 @@ class Checkpoints:
                 self._secrets / f"{uid}_{container}", "environment", VERSION
             )
             return values
+        self._set_aside.add(uid)
         return None
 
     def remove_secrets(self, record: PodRecord) -> None:
         for container in record.containers:
             (self._secrets / f"{record.pod.uid}_{container}").unlink(missing_ok=True)
+        for aside in self._secrets.glob(f"{record.pod.uid}_*") if record.pod.uid in self._set_aside else ():
+            aside.unlink()
+        self._set_aside.discard(record.pod.uid)
 
     def sweep_secrets(self, uids: frozenset[str]) -> None:
         for path in self._secrets.glob("*_*"):
@@ -108,6 +118,10 @@ class Checkpoints:
                     await loop.run_in_executor(self._threads, files.write_atomic, path, data)
         except OSError as error:
             log.error("cannot write %s: %s; trying again in %d s", path, error.strerror, RETRY_SECONDS)
+            if record and _has_only_ended(record) and not record.pod.static:
+                # The file says that a container runs, and would start it again. The API server knows better.
+                with contextlib.suppress(OSError):
+                    path.unlink()
             self._dirty.setdefault(uid, record)
             loop.call_later(RETRY_SECONDS, self._resume, uid)
             return error

@@ -65,6 +65,7 @@ def _recalled(context: PodContext, name: str) -> Environment | None:
     record = context.record.containers[name]
     secrets = context.parts.checkpoints.load_secrets(context.pod.uid, name) if record.secret_env else {}
     if secrets is None or record.env is None:
+        record.env = None  # So that it is remembered afresh.
         return None
     return Environment({**record.env, **secrets}, set(secrets))
 

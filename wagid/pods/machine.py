@@ -36,6 +36,8 @@ class PodMachine:
         self._active_deadline: asyncio.TimerHandle | None = None
         first = PodState.FINISHED if record.released else PodState.REGISTERED
         self._walker = states.Walker(states.POD_TABLE, first, self._pending)
+        if not record.phase:
+            parts.network.expect(record.pod, record.ips)
         if record.runtime and not record.phase:
             gate.readmit(record)
         self._follow_spec()

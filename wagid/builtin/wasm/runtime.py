@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from wagid import __version__
 from wagid.builtin.wasm import fields, guests, roles
@@ -77,8 +77,10 @@ class WasmRuntime(Runtime):
         held = self._pods.get(launch.pod.uid) or _Held(Sites(self._gateway, launch.pod.uid))
         self._pods[launch.pod.uid] = held
         await self._retire(held, launch.id, 0)  # An earlier try at this launch may have left a guest.
+        lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         guest = guests.guest(launch, role, module, self._config.cluster_domain)
-        held.prepared[launch.id] = Prepared(container.name, role, guest)
+        guest = replace(guest, on_lost=lambda why: None if lost.done() else lost.set_result(why))
+        held.prepared[launch.id] = Prepared(container.name, role, guest, lost)
         if role.addresses:
             try:
                 handlers = await self._gateway.discover(guests.handler(container, role, guest))
@@ -86,7 +88,7 @@ class WasmRuntime(Runtime):
                 await self._retire(held, launch.id, 0)
                 raise CannotStart(f'image "{image.reference}": {error}') from error
             sockets = {address: await launch.listen(address.port, address.host) for address in role.addresses}
-            held.prepared[launch.id] = Prepared(container.name, role, guest, handlers, sockets)
+            held.prepared[launch.id] = Prepared(container.name, role, guest, lost, handlers, sockets)
 
     async def run(self, launch: Launch) -> None:
         held = self._pods[launch.pod.uid]
@@ -113,7 +115,17 @@ class WasmRuntime(Runtime):
         routes = " ".join(handler.route for handler in prepared.handlers)
         log.info("%s: %s serves %s on %s", launch.pod, name, routes, where)
         launch.running(name)
-        stop = await launch.stop_requested()
+        asked = asyncio.create_task(launch.stop_requested())
+        try:
+            await asyncio.wait([asked, prepared.lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            asked.cancel()
+        if not asked.done():  # Its restart fetches the image again.
+            await held.sites.withdraw(name)
+            await self._retire(held, launch.id, 0)
+            launch.exited(name, KILLED, "Error", prepared.lost.result())
+            return
+        stop = asked.result()
         if not stop.replaced:
             await held.sites.withdraw(name)
             await self._retire(held, launch.id, stop.grace)

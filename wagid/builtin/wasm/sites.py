@@ -21,6 +21,7 @@ class Prepared:
     name: str
     role: Role
     guest: Guest
+    lost: asyncio.Future[str]  # Why the gateway can serve it no longer.
     handlers: Sequence[Handler] = ()
     sockets: Mapping[Address, Sequence[socket.socket]] = field(default_factory=dict)
 
