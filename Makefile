@@ -11,7 +11,7 @@ LOCK := $(BIN)/uv pip compile --quiet pyproject.toml --universal --python-versio
 # A standalone node with the example pod. It keeps everything in .local/ and joins no cluster.
 run: $(VENV)/.installed
 	$(BIN)/wagid run --config /dev/null --kubeconfig "" --manifests-dir examples/manifests \
-	    --data-dir "$(LOCAL)/data" --hooks-dir "$(LOCAL)/hooks" \
+	    --data-dir "$(LOCAL)/data" --hooks-dir "$(LOCAL)/hooks" --devices-dir "$(LOCAL)/devices" \
 	    --kubelet-dir "$(LOCAL)/kubelet" --cdi-dir "$(LOCAL)/cdi"
 
 test: lint

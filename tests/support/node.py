@@ -99,6 +99,7 @@ class Node:
             "runDir": self.run_dir,
             "manifestsDir": self.manifests,
             "hooksDir": self.hooks,
+            "devicesDir": self.directory / "devices",
             "kubeletDir": self.kubelet_dir,
             "cdiDir": [self.cdi_dir],
             "podLogsDir": self.logs_dir,

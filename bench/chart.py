@@ -1,0 +1,43 @@
+"""`python -m bench.chart [RESULTS.json] > docs/figures.svg`: draws the `throughput` part's results."""
+
+import json
+import sys
+from pathlib import Path
+
+LABELS = {
+    "c-hello": "C hello",
+    "c-hello-new-headers": "C hello, new headers each time",
+    "c-hello-16mib-stack": "C hello, 16 MiB stack",
+    "echo-64kib": "64 KiB echo",
+    "go-hello": "Go hello",
+}
+LEFT, SPAN, TOP, ROW = 215, 420, 58, 32
+
+
+def draw(ratios):
+    scale, bottom = SPAN / max(ratios.values()), TOP + ROW * len(ratios)
+    shapes = [
+        '<text x="16" y="26" font-weight="bold">Requests a second, as a multiple of the baseline</text>'
+    ]
+    for row, (label, ratio) in enumerate(ratios.items()):
+        top, width = TOP + ROW * row, ratio * scale
+        shapes += [
+            f'<text x="{LEFT - 10}" y="{top + 15}" text-anchor="end">{label}</text>',
+            f'<rect x="{LEFT}" y="{top}" width="{width:.0f}" height="20" fill="#4a86c5"/>',
+            f'<text x="{LEFT + width + 6:.0f}" y="{top + 15}">{ratio:.1f}</text>',
+        ]
+    one = f"{LEFT + scale:.0f}"
+    shapes += [
+        f'<path d="M{one} {TOP - 6}V{bottom - 6}" stroke="#222" stroke-dasharray="3"/>',
+        f'<text x="{one}" y="{TOP - 11}" text-anchor="middle" font-size="11">baseline</text>',
+    ]
+    size = f'width="{LEFT + SPAN + 55}" height="{bottom + 6}"'
+    head = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" fill="#222">'
+    )
+    return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>"])
+
+
+if __name__ == "__main__":
+    results = json.loads(Path(sys.argv[1] if sys.argv[1:] else "build/bench.json").read_text())["throughput"]
+    print(draw({label: results[case]["ratio"] for case, label in LABELS.items()}))
