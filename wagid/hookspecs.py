@@ -9,7 +9,7 @@ import pluggy
 
 from wagid import units
 from wagid.backoff import Backoff
-from wagid.contracts.devices import DeviceBackend
+from wagid.contracts.devices import Device, DeviceBackend, DeviceQuery
 from wagid.contracts.runtime import (
     Container,
     Exec,
@@ -30,8 +30,10 @@ __all__ = [
     "Backoff",
     "CannotStart",
     "Container",
+    "Device",
     "DeviceBackend",
     "DeviceNode",
+    "DeviceQuery",
     "Exec",
     "Image",
     "Json",

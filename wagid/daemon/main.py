@@ -1,6 +1,8 @@
 """Starts the node's parts in order, and answers signals until it is time to go."""
 
 import asyncio
+import contextlib
+import dataclasses
 import enum
 import functools
 import logging
@@ -9,7 +11,7 @@ from collections.abc import Awaitable, Callable
 
 from wagid import __version__
 from wagid.config import Config, loading
-from wagid.daemon import api, cluster, hooks, pods
+from wagid.daemon import api, cluster, devices, hooks, pods
 from wagid.daemon.context import Context
 from wagid.errors import WagidError
 from wagid.host import addresses, systemd
@@ -28,6 +30,9 @@ class Ending(enum.Enum):
 
 _SIGNALS = {signal.SIGTERM: Ending.STOP, signal.SIGINT: Ending.STOP, signal.SIGUSR2: Ending.HAND_OVER}
 
+# How to describe the running daemon, and how to drain it.
+_Started = tuple[Callable[[], str], Callable[[], Awaitable[None]]]
+
 
 class Daemon:
     def __init__(self, config: Config, load: Callable[[], Config]) -> None:
@@ -42,7 +47,8 @@ class Daemon:
             loop.add_signal_handler(number, self._endings.put_nowait, ending)
         reloads = asyncio.Event()
         loop.add_signal_handler(signal.SIGHUP, reloads.set)
-        checkpoints = Checkpoints(config.data_dir, config.run_dir)  # First: it locks out a second daemon.
+        # First: it locks out a second daemon.
+        checkpoints = Checkpoints(config.data_dir, config.run_dir, config.tmpfs_dir)
         restart = functools.partial(self._endings.put_nowait, Ending.EXEC)
         context = Context(config, await addresses.node_ips(config.node_ip), restart)
         async with context.stack:
@@ -61,15 +67,22 @@ class Daemon:
                 await self._until_another_signal(drain)
         return ending
 
-    async def _start(
-        self, context: Context, checkpoints: Checkpoints
-    ) -> tuple[Callable[[], str], Callable[[], Awaitable[None]]]:
-        """Returns how to describe the running node, and how to drain it."""
+    async def _start(self, context: Context, checkpoints: Checkpoints) -> _Started:
+        if context.config.devices_only:
+            return await _start_devices_only(context)
         joined = await cluster.connect(context)
-        running = await pods.start(context, joined, await hooks.start(context), checkpoints)
+        loaded = await hooks.start(context)
+        # Unwound after the node's side of the sockets, so that the cluster does not hear of devices going.
+        late = await context.stack.enter_async_context(contextlib.AsyncExitStack())
+        running = await pods.start(context, joined, loaded, checkpoints)
+        agent = await devices.start(dataclasses.replace(context, stack=late), joined, loaded, running)
         manager = running.manager
         cluster.start(context, joined, running.shape, running.collect)
-        await api.start(context, joined, manager, running.devices, running.problems)
+
+        async def problems() -> list[str]:
+            return [*await running.problems(), *agent.problems()]
+
+        await api.start(context, joined, manager, lambda: devices.rows(agent, running.devices()), problems)
 
         def describe() -> str:
             count = sum(not view.machine.record.phase for view in manager.views())
@@ -125,3 +138,17 @@ class Daemon:
         log.info("the configuration is reloaded")
         if later:
             log.warning("these settings take effect at the next restart: %s", ", ".join(later))
+
+
+async def _start_devices_only(context: Context) -> _Started:
+    joined = await cluster.connect(context, node=False)
+    agent = await devices.start_alone(context, joined, await hooks.start(context))
+
+    def describe() -> str:
+        count = sum(len(offer.instances) for offer in agent.offers.values())
+        return f"{count} device{'s' * (count != 1)} for the kubelet in {context.config.kubelet_dir}"
+
+    async def drain() -> None:
+        """Its pods are the kubelet's."""
+
+    return describe, drain

@@ -1,0 +1,131 @@
+"""Preparing and unpreparing one ResourceClaim, in whichever version of DRA it was asked for."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from wagid.cluster.client import Api
+from wagid.devices import names, prepared
+from wagid.devices.instance import Instance, claim_all
+from wagid.devices.slots import Use, instance_of
+from wagid.errors import WagidError
+from wagid.model import Json
+from wagid.plugins.waiting import Locks
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """One device of a claim. A legacy claim may have one with no slot, which only carries an environment."""
+
+    slot: str
+    env: dict[str, str] = field(default_factory=dict)
+    request: str = ""
+    pool: str = ""
+
+
+def environment(parameters: object) -> dict[str, str]:
+    """The variables in opaque parameters or a resource handle: under `env`, or else at the top level."""
+    if not isinstance(parameters, dict):
+        raise WagidError("the parameters must be a JSON object")
+    reserved = ("apiVersion", "kind", "nodeName", "NodeName", "devices", "env", "EnvVars")
+    nested = parameters.get("env") or parameters.get("EnvVars") or {}
+    if not isinstance(nested, dict):
+        raise WagidError("`env` in the parameters must map names to values")
+    given = {key: value for key, value in parameters.items() if key not in reserved} | nested
+    for key, value in given.items():
+        if not isinstance(value, str | int | float) or not names.is_variable(key, str(value)):
+            raise WagidError(f"the parameter {key[:100]!r} cannot be an environment variable")
+    return names.texts(given)
+
+
+def from_allocation(claim: Json, uid: str, node: str) -> list[Wanted]:
+    if claim["metadata"]["uid"] != uid:
+        raise WagidError("the claim has been replaced by another of that name")
+    allocated = claim.get("status", {}).get("allocation", {}).get("devices", {})
+    configs = [
+        each for each in allocated.get("config", []) if each.get("opaque", {}).get("driver") == names.DRIVER
+    ]
+    configs.sort(key=lambda each: each["source"] == "FromClaim")  # The claim's own win over its class's.
+    wanted = []
+    for result in (each for each in allocated.get("results", []) if each["driver"] == names.DRIVER):
+        if (owner := result["pool"].partition("/")[0]) != node:
+            raise WagidError(f"the claim is allocated to the node {owner}, not to {node}")
+        request, env = result["request"].partition("/")[0], dict[str, str]()
+        for config in configs:
+            if not config.get("requests") or {request, result["request"]} & set(config["requests"]):
+                env |= environment(config["opaque"]["parameters"])
+        wanted.append(Wanted(result["device"], env, request, result["pool"]))
+    if not wanted:
+        raise WagidError(f"no device of {names.DRIVER} is allocated to the claim")
+    return wanted
+
+
+def from_handle(handle: str, node: str) -> list[Wanted]:
+    try:
+        parameters = json.loads(handle or "{}")
+    except (ValueError, RecursionError):
+        raise WagidError("the resource handle is not JSON") from None
+    env = environment(parameters)
+    if (owner := parameters.get("nodeName") or parameters.get("NodeName") or node) != node:
+        raise WagidError(f"the claim is allocated to the node {str(owner)[:253]}, not to {node}")
+    devices = parameters.get("devices") or [""]
+    if not isinstance(devices, list) or not all(isinstance(each, str) for each in devices):
+        raise WagidError("`devices` in the resource handle must list device names")
+    return [Wanted(slot, env) for slot in devices]
+
+
+class Claims:
+    def __init__(
+        self, api: Api | None, node: str, files: prepared.Prepared, find: Callable[[str], Instance | None]
+    ) -> None:
+        """`find` gives an Instance of a Configuration that chose DRA."""
+        self._api, self._node, self._files, self._find = api, node, files, find
+        self._locks = Locks()
+
+    async def prepare(
+        self, namespace: str, name: str, uid: str, handle: str | None
+    ) -> list[tuple[Wanted, str]]:
+        """Each device with its CDI id. `handle` is None unless the call is a legacy one."""
+        async with self._locks.holding(uid):
+            done = self._files.has(uid)
+            wanted = await self._wanted(namespace, name, uid, handle)
+            if not done or set(self._files.claims[uid]) != {each.slot for each in wanted}:
+                await self._write(name, uid, wanted)
+        return [(each, f"{prepared.KIND}={prepared.cdi_name(uid, each.slot)}") for each in wanted]
+
+    async def unprepare(self, uid: str) -> None:
+        async with self._locks.holding(uid):
+            for slot in await self._files.remove(uid):
+                if instance := self._find(instance_of(slot)):
+                    with contextlib.suppress(WagidError):  # Then it is freed as a slot that no claim uses.
+                        await instance.release([Use(slot)])
+
+    async def _wanted(self, namespace: str, name: str, uid: str, handle: str | None) -> list[Wanted]:
+        if handle is not None:
+            return from_handle(handle, self._node)
+        if self._api is None:
+            raise WagidError("ResourceClaims need a cluster")
+        if not all(part and set(part).isdisjoint("/?#%") and part != ".." for part in (namespace, name)):
+            raise WagidError("that is not a claim's name")
+        claim = await self._api.get(f"/apis/resource.k8s.io/v1/namespaces/{namespace}/resourceclaims/{name}")
+        return from_allocation(claim, uid, self._node)
+
+    async def _write(self, name: str, uid: str, wanted: Sequence[Wanted]) -> None:
+        by_slot, uses = {}, []
+        for each in wanted:
+            instance = self._find(instance_of(each.slot)) if each.slot else None
+            if each.slot and not (instance and each.slot in instance.slots.all()):
+                raise WagidError(f"this node has no device {each.slot[:100]!r}")
+            # What the device says of itself wins: a claim must not point its pod at something else.
+            env = {"WAGID_CLAIM": name} | each.env | (instance.variables() if instance else {})
+            by_slot[each.slot] = prepared.edits(instance.device if instance else None, env)
+            uses += [(instance, Use(each.slot))] if instance else []
+        undo = await claim_all(uses)
+        try:
+            await self._files.write(uid, by_slot)
+        except BaseException:
+            with contextlib.suppress(WagidError):
+                await asyncio.gather(asyncio.shield(self._files.remove(uid)), undo())
+            raise

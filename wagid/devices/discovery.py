@@ -1,0 +1,109 @@
+"""Asks a Configuration's backend, or its external handlers, what devices there are."""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from wagid.backoff import Backoff
+from wagid.cluster.client import Api, NotFound
+from wagid.config import Config
+from wagid.contracts.devices import Device, DeviceBackend, DeviceQuery
+from wagid.devices import screening
+from wagid.devices.configuration import Handler, KeyReference
+from wagid.devices.handlers import Endpoint, Handlers
+from wagid.errors import WagidError
+
+Outcomes = AsyncGenerator[list[Device] | WagidError, None]
+# The devices that may be offered, or None if nothing could be learnt; and what is wrong.
+Tell = Callable[[list[Device] | None, list[str]], None]
+Finder = DeviceBackend | Endpoint
+
+
+@dataclass(frozen=True)
+class Discovery:
+    config: Config
+    api: Api | None
+    handlers: Handlers
+    backends: Callable[[], Mapping[str, DeviceBackend]]
+    follow_backend: Callable[[DeviceBackend, DeviceQuery, float], Outcomes]
+
+    def finders(self, name: str) -> Sequence[Finder]:
+        backend = self.backends().get(name)
+        return self.handlers.named(name) if backend is None else (backend,)
+
+    async def run(self, handler: Handler, finders: Sequence[Finder], tell: Tell) -> None:
+        if not finders:
+            known = ", ".join(sorted(self.backends())) or "none"
+            where = (
+                f"cannot register: {self.handlers.problem}"
+                if self.handlers.problem
+                else f"register at {self.handlers.path}"
+            )
+            tell(None, [f"no backend is called {handler.name!r} (there are: {known}; handlers {where})"])
+            return
+        query, latest = await self._query(handler, tell), dict[int, list[Device] | WagidError]()
+        turn, seconds = asyncio.Lock(), self.config.hook_timeout
+
+        async def report() -> None:
+            async with turn:
+                lists = [each for _, each in sorted(latest.items()) if isinstance(each, list)]
+                errors = [str(each) for each in latest.values() if isinstance(each, WagidError)]
+                found = [device for each in lists for device in each]
+                passed, refused = await asyncio.to_thread(screening.screen, found, self.config.allow_devices)
+                tell(passed if lists else None, errors + refused)
+
+        async def listen(index: int, finder: Finder) -> None:
+            if isinstance(finder, Endpoint):
+                outcomes = self.handlers.follow(finder, query, seconds)
+            else:
+                outcomes = self.follow_backend(finder, query, seconds)
+            async with contextlib.aclosing(outcomes):
+                async for latest[index] in outcomes:
+                    await report()
+
+        async with asyncio.TaskGroup() as group:
+            for index, finder in enumerate(finders):
+                group.create_task(listen(index, finder))
+
+    async def _query(self, handler: Handler, tell: Tell) -> DeviceQuery:
+        backoff = Backoff(0.5, 30)
+        while True:
+            try:
+                return DeviceQuery(handler.discovery_details, await self._properties(handler))
+            except WagidError as error:
+                tell(None, [f"discoveryProperties: {error}"])
+            await asyncio.sleep(backoff.next())
+
+    async def _properties(self, handler: Handler) -> dict[str, bytes | None]:
+        values: dict[str, bytes | None] = {}
+        for each in handler.discovery_properties:
+            source = each.value_from
+            reference = source and (source.secret_key_ref or source.config_map_key_ref)
+            if each.value is not None or not (source and reference):
+                values[each.name] = None if each.value is None else each.value.encode(errors="replace")
+                continue
+            plural = "secrets" if source.secret_key_ref else "configmaps"
+            if (value := await self._look_up(plural, reference)) is not None:
+                values[each.name] = value
+            elif not reference.optional:
+                raise WagidError(
+                    f"{plural}/{reference.name} in {reference.namespace} has no key {reference.key!r}"
+                )
+        return values
+
+    async def _look_up(self, plural: str, reference: KeyReference) -> bytes | None:
+        if self.api is None:
+            raise WagidError("valueFrom needs a cluster")
+        # The node may read the Secrets of all its pods. A Configuration must not get at those.
+        if reference.namespace not in self.config.device_namespaces:
+            raise WagidError(f"the namespace {reference.namespace!r} is not in deviceNamespaces")
+        try:
+            found = await self.api.get(f"/api/v1/namespaces/{reference.namespace}/{plural}/{reference.name}")
+        except NotFound:
+            return None
+        if plural == "configmaps" and reference.key in found.get("data", {}):
+            return str(found["data"][reference.key]).encode()
+        encoded = found.get("data" if plural == "secrets" else "binaryData", {}).get(reference.key)
+        return None if encoded is None else base64.b64decode(encoded)

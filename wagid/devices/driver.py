@@ -1,0 +1,169 @@
+"""The DRA kubelet plugin: its registration, and the four versions of its API on one socket."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from wagid.backoff import Backoff
+from wagid.devices import calls, kubelet, names
+from wagid.devices.claims import Claims
+from wagid.errors import WagidError
+from wagid.host import inotify
+from wagid.plugins.layout import PRIVATE, Layout
+from wagid.protos import (
+    dra_v1_pb2,
+    dra_v1_pb2_grpc,
+    dra_v1alpha2_pb2,
+    dra_v1alpha2_pb2_grpc,
+    dra_v1alpha3_pb2,
+    dra_v1alpha3_pb2_grpc,
+    dra_v1beta1_pb2,
+    dra_v1beta1_pb2_grpc,
+    registration_pb2,
+    registration_pb2_grpc,
+    transport,
+)
+
+VERSIONS = ("v1.DRAPlugin", "v1beta1.DRAPlugin", "1.0.0")  # The last stands for v1alpha3 and v1alpha2.
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Driver(registration_pb2_grpc.RegistrationServicer):
+    def __init__(self, layout: Layout, claims: Claims, changed: Callable[[], object]) -> None:
+        self.registered = False
+        self.problem = ""
+        self.endpoint = layout.root / "plugins" / names.DRIVER / "dra.sock"
+        self._registration = layout.registry / f"{names.DRIVER}-reg.sock"
+        self._claims, self._changed = claims, changed
+
+    async def serve(self) -> None:
+        """Until cancelled. A socket that is removed is made again."""
+        backoff = Backoff(0.5, 60)
+        while True:
+            try:
+                await self._session()
+            except (WagidError, OSError) as error:
+                self._tell(False, f"the DRA driver cannot listen: {error}")
+            await asyncio.sleep(backoff.next())
+
+    async def _session(self) -> None:
+        paths, servers = (self.endpoint, self._registration), []
+        try:
+            for path, add in zip(paths, (self._add_services, self._add_registration), strict=True):
+                path.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
+                servers.append(await transport.serve(path, add))
+            own = [kubelet.identity(path) for path in paths]
+            async for _ in inotify.changes(*(path.parent for path in paths)):
+                if own != [kubelet.identity(path) for path in paths]:
+                    break
+        finally:
+            for server in reversed(servers):
+                await server.stop(None)
+
+    def _add_registration(self, server: grpc.aio.Server) -> None:
+        registration_pb2_grpc.add_RegistrationServicer_to_server(self, server)
+
+    def _add_services(self, server: grpc.aio.Server) -> None:
+        dra_v1_pb2_grpc.add_DRAPluginServicer_to_server(_Batches("v1", dra_v1_pb2, self._claims), server)
+        dra_v1beta1_pb2_grpc.add_DRAPluginServicer_to_server(
+            _Batches("v1beta1", dra_v1beta1_pb2, self._claims), server
+        )
+        dra_v1alpha3_pb2_grpc.add_NodeServicer_to_server(
+            _Batches("v1alpha3", dra_v1alpha3_pb2, self._claims), server
+        )
+        dra_v1alpha2_pb2_grpc.add_NodeServicer_to_server(_Singles(self._claims), server)
+
+    async def GetInfo(
+        self, request: registration_pb2.InfoRequest, context: _Context
+    ) -> registration_pb2.PluginInfo:
+        return registration_pb2.PluginInfo(
+            type="DRAPlugin", name=names.DRIVER, endpoint=str(self.endpoint), supported_versions=VERSIONS
+        )
+
+    async def NotifyRegistrationStatus(
+        self, request: registration_pb2.RegistrationStatus, context: _Context
+    ) -> registration_pb2.RegistrationStatusResponse:
+        refusal = f"the kubelet refused the DRA driver: {request.error[:1000]}"
+        self._tell(request.plugin_registered, "" if request.plugin_registered else refusal)
+        return registration_pb2.RegistrationStatusResponse()
+
+    def _tell(self, registered: bool, problem: str) -> None:
+        self.registered, self.problem = registered, problem
+        self._changed()
+
+
+class _Batches(
+    dra_v1_pb2_grpc.DRAPluginServicer,
+    dra_v1beta1_pb2_grpc.DRAPluginServicer,
+    dra_v1alpha3_pb2_grpc.NodeServicer,
+):
+    """The versions that take several claims in a call. Their messages' names agree, but not their types."""
+
+    def __init__(self, version: str, wire: Any, claims: Claims) -> None:
+        self._version, self._wire, self._claims = version, wire, claims
+
+    async def NodePrepareResources(self, request: Any, context: Any) -> Any:
+        async def prepare(claim: Any, result: Any) -> None:
+            handle = getattr(claim, "resource_handle", None)
+            for wanted, id in await self._claims.prepare(claim.namespace, claim.name, claim.uid, handle):
+                if handle is None:
+                    result.devices.add(
+                        request_names=[wanted.request],
+                        pool_name=wanted.pool,
+                        device_name=wanted.slot,
+                        cdi_device_ids=[id],
+                    )
+                else:
+                    result.cdi_devices.append(id)
+
+        return await self._each("NodePrepareResources", request, prepare)
+
+    async def NodeUnprepareResources(self, request: Any, context: Any) -> Any:
+        return await self._each(
+            "NodeUnprepareResources", request, lambda claim, _: self._claims.unprepare(claim.uid)
+        )
+
+    async def _each(self, method: str, request: Any, work: Callable[[Any, Any], Awaitable[None]]) -> Any:
+        response = getattr(self._wire, f"{method}Response")()
+        for claim in request.claims:
+            result = response.claims[claim.uid]
+            try:
+                with calls.traced(f"dra/{self._version}", method, f"{claim.namespace}/{claim.name}"):
+                    await work(claim, result)
+            except WagidError as error:
+                result.error = str(error)
+        return response
+
+
+class _Singles(dra_v1alpha2_pb2_grpc.NodeServicer):
+    def __init__(self, claims: Claims) -> None:
+        self._claims = claims
+
+    async def NodePrepareResource(
+        self, request: dra_v1alpha2_pb2.NodePrepareResourceRequest, context: _Context
+    ) -> dra_v1alpha2_pb2.NodePrepareResourceResponse:
+        try:
+            with calls.traced(
+                "dra/v1alpha2", "NodePrepareResource", f"{request.namespace}/{request.claim_name}"
+            ):
+                devices = await self._claims.prepare(
+                    request.namespace, request.claim_name, request.claim_uid, request.resource_handle
+                )
+        except WagidError as error:
+            await context.abort(grpc.StatusCode.UNKNOWN, str(error))
+        return dra_v1alpha2_pb2.NodePrepareResourceResponse(cdi_devices=[id for _, id in devices])
+
+    async def NodeUnprepareResource(
+        self, request: dra_v1alpha2_pb2.NodeUnprepareResourceRequest, context: _Context
+    ) -> dra_v1alpha2_pb2.NodeUnprepareResourceResponse:
+        try:
+            with calls.traced(
+                "dra/v1alpha2", "NodeUnprepareResource", f"{request.namespace}/{request.claim_name}"
+            ):
+                await self._claims.unprepare(request.claim_uid)
+        except WagidError as error:
+            await context.abort(grpc.StatusCode.UNKNOWN, str(error))
+        return dra_v1alpha2_pb2.NodeUnprepareResourceResponse()

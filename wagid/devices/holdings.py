@@ -1,0 +1,125 @@
+"""Which devices the kubelet's pods hold. It never tells a plugin that a pod has ended, so it is asked."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from wagid.devices import names, slots
+from wagid.errors import WagidError
+from wagid.model import Json, Pod
+from wagid.protos import podresources_pb2, podresources_pb2_grpc, transport
+
+POLL_SECONDS = 1.0
+# On a node with thousands of pods, asking takes no more than this share of the time.
+DUTY = 0.005
+_LONGEST_SECONDS = 10
+
+Key = tuple[str, str]  # A resource, and a device id.
+
+
+class Holdings:
+    def __init__(
+        self,
+        socket: Path,
+        grace: float,
+        pending_pods: Callable[[], Awaitable[list[Json]]],
+        changed: Callable[[], object],
+    ) -> None:
+        """`grace` is how long the kubelet may take to list a device, after Allocate or its own start."""
+        self.holders: dict[Key, list[str]] = {}
+        self.problem = ""
+        self._socket, self._grace, self._pending_pods, self._changed = socket, grace, pending_pods, changed
+        self._by_instance: dict[str, list[Key]] = {}
+        self._initializing: set[str] | None = None
+        self._asked = -math.inf  # When the last question that was answered was put.
+        self._answering_since = math.inf
+        self._seen: dict[Key, float] = {}
+        self._pause = POLL_SECONDS
+        self._asleep = False
+        self._lock = asyncio.Lock()
+        self._wake = asyncio.Event()
+
+    def of_instance(self, name: str) -> list[Key]:
+        return self._by_instance.get(name, [])
+
+    def idle(self, key: Key, claimed: float) -> bool:
+        """Whether a device that was allocated at `claimed` is certainly no pod's now."""
+        if key in self.holders or self._asked <= claimed or self.problem:
+            return False
+        if self._seen.get(key, -math.inf) > claimed:
+            return True
+        waited = self._asked - max(claimed, self._answering_since) > self._grace
+        return waited and self._initializing is not None and key[0] not in self._initializing
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def expect_restart(self) -> None:
+        """A kubelet that has just started may not know its pods yet."""
+        self._answering_since, self._seen = math.inf, {}
+
+    def expect(self) -> None:
+        """This node holds a slot: start asking, unless that is being done."""
+        if self._asleep:
+            self._wake.set()
+
+    async def follow(self, claims: Callable[[], list[Key]]) -> None:
+        """Keep asking for as long as this node `claims` any slot. A node that holds none asks nothing."""
+        while True:
+            self._asleep = not claims() and not self.holders
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), None if self._asleep else self._pause)
+            self._wake.clear()
+            self._asleep = False
+            before = self.holders, self.problem
+            await self.refresh()
+            if unlisted := [key for key in claims() if key not in self.holders]:
+                await self._find_init_containers()
+            if unlisted or before != (self.holders, self.problem):
+                self._changed()
+
+    async def refresh(self) -> None:
+        wanted = time.monotonic()
+        async with self._lock:
+            if self._asked >= wanted:
+                return
+            asked, spent = time.monotonic(), time.thread_time()
+            try:
+                async with transport.dial(self._socket) as channel:
+                    stub = podresources_pb2_grpc.PodResourcesListerStub(channel)
+                    call = stub.List(podresources_pb2.ListPodResourcesRequest(), timeout=_LONGEST_SECONDS)
+                    self._read(await transport.answer(f"List at {self._socket}", call), asked)
+            except WagidError as error:
+                self.problem = f"slots are not freed until the kubelet says who holds them: {error}"
+                self.expect_restart()
+            self._pause = min(max(POLL_SECONDS, (time.thread_time() - spent) / DUTY), _LONGEST_SECONDS)
+
+    def _read(self, response: podresources_pb2.ListPodResourcesResponse, asked: float) -> None:
+        self.holders, self._by_instance, self._initializing, self.problem = {}, {}, None, ""
+        for pod in response.pod_resources:
+            for container in pod.containers:
+                for devices in container.devices:
+                    for id in (
+                        devices.device_ids if devices.resource_name.startswith(names.resource("")) else ()
+                    ):
+                        holder = f"{pod.namespace}/{pod.name}/{container.name}"
+                        self.holders.setdefault((devices.resource_name, id), []).append(holder)
+        for key in self.holders:
+            self._by_instance.setdefault(slots.instance_of(key[1]), []).append(key)
+        self._asked, self._answering_since = asked, min(asked, self._answering_since)
+        recent = {key: seen for key, seen in self._seen.items() if asked - seen < 10 * _LONGEST_SECONDS}
+        self._seen = recent | dict.fromkeys(self.holders, asked)
+
+    async def _find_init_containers(self) -> None:
+        """The kubelet's list leaves out what init containers hold."""
+        with contextlib.suppress(WagidError):
+            self._initializing = {
+                resource
+                for pod in await self._pending_pods()
+                for container in Pod(pod).init_containers
+                for kind in ("limits", "requests")
+                for resource in (container.get("resources") or {}).get(kind) or {}
+            }

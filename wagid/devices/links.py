@@ -1,0 +1,50 @@
+"""Symlinks that follow a device when it is replugged.
+
+A container keeps its first answer from Allocate for life, so that answer names a link and not the node.
+"""
+
+import contextlib
+import dataclasses
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from wagid.contracts.devices import Device
+from wagid.errors import WagidError
+
+
+class Links:
+    def __init__(self, directory: Path | None) -> None:
+        """Without a directory, devices keep their own paths."""
+        self._directory = directory
+
+    def point(self, instance: str, device: Device) -> Device:
+        """The device, with links in place of its nodes' host paths."""
+        if self._directory is None or not device.nodes:
+            return device
+        home, nodes = self._directory / instance, []
+        try:
+            self._directory.mkdir(0o700, parents=True, exist_ok=True)
+            home.mkdir(exist_ok=True)
+            for index, node in enumerate(device.nodes):
+                (home / "new").unlink(missing_ok=True)
+                (home / "new").symlink_to(os.path.realpath(node.host_path))
+                nodes.append(dataclasses.replace(node, host_path=(home / "new").replace(home / str(index))))
+            for extra in set(home.iterdir()) - {node.host_path for node in nodes}:
+                extra.unlink()
+        except OSError as error:
+            raise WagidError(f"{home}: {error.strerror}") from None
+        return dataclasses.replace(device, nodes=nodes)
+
+    def remove(self, instance: str) -> None:
+        """Its old path may soon be another device's."""
+        if self._directory:
+            with contextlib.suppress(OSError):
+                shutil.rmtree(self._directory / instance)
+
+    def sweep(self, keep: Callable[[str], bool]) -> None:
+        """Remove the links of Instances that an earlier daemon knew."""
+        for home in self._directory.glob("*") if self._directory else ():
+            if not keep(home.name):
+                self.remove(home.name)

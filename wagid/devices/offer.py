@@ -1,0 +1,283 @@
+"""Everything that one Configuration offers on this node, kept in step with what is discovered and held."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from wagid.backoff import Backoff
+from wagid.contracts.devices import Device
+from wagid.devices import books, kubelet, names
+from wagid.devices.configuration import Configuration, Handler
+from wagid.devices.discovery import Discovery, Finder
+from wagid.devices.holdings import Holdings, Key
+from wagid.devices.instance import Instance, claim_all
+from wagid.devices.links import Links
+from wagid.devices.plugin import Plugin
+from wagid.devices.prepared import Prepared
+from wagid.devices.slots import Slots, Use, instance_of
+from wagid.errors import WagidError
+from wagid.plugins.waiting import Signal
+
+log = logging.getLogger(__name__)
+
+# A slot that is claimed for a ResourceClaim must have been prepared after this long.
+PREPARE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    node: str
+    offline_grace: float
+    kubelet: kubelet.Kubelet
+    discovery: Discovery
+    holdings: Holdings
+    prepared: Prepared
+    links: Links
+    stems: Collection[str]  # Of all Configurations in force.
+    changed: Callable[[], object]
+
+
+class Offer:
+    def __init__(self, configuration: Configuration, book: books.Book, around: Surroundings) -> None:
+        self.configuration = configuration
+        self.instances: dict[str, Instance] = {}
+        self.known = False  # Whether `instances` reflects a list from the backend, or that was given up on.
+        self.changed = Signal()
+        self._book, self._around = book, around
+        self._plugins: dict[str, Plugin] = {}
+        self._found: list[Device] | None = None
+        self._applied: tuple[list[Device] | None, frozenset[str]] = None, frozenset()
+        self._edited = False  # `_found` answers a new question: what it lacks is unwanted, not offline.
+        self._discovery_problems: list[str] = []
+        self._naming_problems: list[str] = []
+        self._asking: tuple[Handler, Sequence[Finder]] | None = None
+        self._discovering: asyncio.Task[None] | None = None
+        self._started = time.monotonic()
+        self._wake = asyncio.Event()
+        self._task = asyncio.create_task(self._keep(), name=configuration.origin)
+
+    async def update(self, configuration: Configuration) -> None:
+        """Take a new version of the same Configuration, and notice a changed backend."""
+        self.configuration = configuration
+        for instance in self.instances.values():
+            instance.configuration = configuration
+        handler, discovery = configuration.spec.discovery_handler, self._around.discovery
+        asking = handler, discovery.finders(handler.name)
+        if asking != self._asking:
+            await kubelet.cancel(self._discovering)
+            edited = self._asking is not None and self._asking[0] != handler
+            self._asking = asking
+            self._discovering = asyncio.create_task(self._discover(*asking, edited))
+        self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def close(self, *, withdraw: bool) -> None:
+        """Without `withdraw`, Instances and links stay for the next daemon."""
+        await kubelet.cancel(self._discovering)
+        await kubelet.cancel(self._task)
+        await asyncio.gather(*(plugin.close(withdraw=withdraw) for plugin in self._plugins.values()))
+        if withdraw:
+            await asyncio.gather(*map(self._leave, {*self.instances, *self._in_book()}))
+
+    def problems(self) -> list[str]:
+        troubled = [each.problem for each in self.instances.values() if each.problem]
+        return [*self.configuration.notes(), *self._discovery_problems, *self._naming_problems, *troubled[:3]]
+
+    def unregistered(self) -> list[str]:
+        return [plugin.problem for plugin in self._plugins.values() if plugin.problem][:3]
+
+    def claims(self) -> list[Key]:
+        """What this node's device plugins hold."""
+        joined = () if self.configuration.dra else self._in_book()
+        return [self._key(name, use) for name in joined for use in self._own(name)]
+
+    def listing(self, name: str) -> dict[str, bool]:
+        """The ids of a resource, and whether each is healthy."""
+        if name == self.configuration.stem:
+            return {
+                id: each.usable for each in self.instances.values() for id in each.slots.pooled(each.usage)
+            }
+        each = self.instances.get(name)
+        return (
+            {id: free and each.usable for id, free in each.slots.health(each.usage).items()} if each else {}
+        )
+
+    def room(self) -> dict[str, int]:
+        return {name: len(each.slots.free(each.usage)) for name, each in self.instances.items()}
+
+    async def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[list[Instance]]:
+        pooled = name == self.configuration.stem
+        granted, wanted = [], []
+        for ids in containers:
+            homes = [instance_of(id) for id in ids]
+            if not all(home in self.instances and (pooled or home == name) for home in homes):
+                raise WagidError(f"{names.resource(name)} has no such devices as {ids}")
+            if pooled and len(set(homes)) < len(homes):
+                raise WagidError(
+                    f"too few different devices are free for {len(ids)} of {names.resource(name)}"
+                )
+            granted.append([self.instances[home] for home in homes])
+            wanted += [(self.instances[home], Use(id, pooled)) for home, id in zip(homes, ids, strict=True)]
+        try:
+            await claim_all(wanted)
+        finally:
+            self._around.holdings.wake()
+        return granted
+
+    async def _discover(self, handler: Handler, finders: Sequence[Finder], edited: bool) -> None:
+        def tell(found: list[Device] | None, problems: list[str]) -> None:
+            nonlocal edited
+            if found is None and self._found is not None:
+                found = []
+            if (found, problems) != (self._found, self._discovery_problems) or edited:
+                self._edited, edited = edited, False
+                self._found, self._discovery_problems = found, problems
+                self.wake()
+
+        while True:
+            try:
+                return await self._around.discovery.run(handler, finders, tell)
+            except Exception:
+                log.exception("%s: discovery failed, and starts again", self.configuration.origin)
+            await asyncio.sleep(10)
+
+    async def _keep(self) -> None:
+        backoff = Backoff(0.5, 30)
+        while True:
+            self._wake.clear()
+            try:
+                done = await self._reconcile()
+            except Exception:
+                log.exception("%s could not be served", self.configuration.origin)
+                done = False
+            self.changed.fire()
+            self._around.changed()
+            if done:
+                backoff.reset()
+            now = time.monotonic()
+            due = [each.gone_at for each in self.instances.values()] + [
+                self._started + self._around.offline_grace
+            ]
+            pauses = [when - now for when in due if when and when > now] + ([] if done else [backoff.next()])
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), min(pauses, default=None))
+
+    async def _reconcile(self) -> bool:
+        """Whether all is as it should be."""
+        around, dra = self._around, self.configuration.dra
+        if (
+            self._applied != (now := (self._found, frozenset(around.stems)))
+            or self._naming_problems
+            or self._edited
+        ):
+            self._applied = now
+            self._apply(self._found or [])
+        self.changed.fire()
+        if not dra and not all(each.settled for each in self.instances.values()):
+            await around.holdings.refresh()
+        await asyncio.gather(*map(self._settle, self.instances.values()))
+        done = not self._naming_problems and not any(each.problem for each in self.instances.values())
+        if not self.known and (
+            self._applied[0] is not None or time.monotonic() > self._started + around.offline_grace
+        ):
+            self.known = True
+            around.links.sweep(
+                lambda name: name in self.instances or instance_of(name) != self.configuration.stem
+            )
+        if self.known:
+            done &= await self._forget()
+            await self._serve()
+        if self.claims():
+            around.holdings.expect()
+        own = (use.id for name in self._in_book() for use in self._own(name)) if dra else ()
+        return done and set(own) <= around.prepared.slots()
+
+    def _apply(self, found: Sequence[Device]) -> None:
+        around, online, self._naming_problems = self._around, set(), []
+        for device in found:
+            new = Instance(self.configuration, device, around.node, self._book)
+            instance = self.instances.get(new.name, new)
+            try:
+                if new.name in around.stems or instance.device.id != device.id:
+                    raise WagidError(f"its name {new.name} is another's")
+                instance.device = around.links.point(new.name, device)
+            except WagidError as error:
+                self._naming_problems.append(f"the device {device.id[:200]!r} is not offered: {error}")
+                continue
+            if instance is new or instance.gone_at is not None:
+                log.info("%s: %r is online as %s", self.configuration.origin, device.id, new.name)
+            self.instances[new.name], instance.gone_at = instance, None
+            online.add(new.name)
+        for name in self.instances.keys() - online:
+            instance = self.instances[name]
+            if instance.gone_at is None:
+                log.info("%s: %s is offline", self.configuration.origin, name)
+                around.links.remove(name)
+                unwanted = self._edited or name in around.stems
+                instance.gone_at = time.monotonic() + (0 if unwanted else around.offline_grace)
+        self._edited = False
+
+    async def _settle(self, instance: Instance) -> None:
+        await instance.settle(partial(self._used, instance.name), partial(self._idle, instance.name))
+
+    def _used(self, name: str) -> set[Use]:
+        if self.configuration.dra:
+            return {Use(slot) for slot in self._around.prepared.slots() if instance_of(slot) == name}
+        pooled = names.resource(self.configuration.stem)
+        return {Use(id, resource == pooled) for resource, id in self._around.holdings.of_instance(name)}
+
+    def _idle(self, name: str, use: Use, claimed: float) -> bool:
+        if self.configuration.dra:
+            return (
+                use.id not in self._around.prepared.slots() and time.monotonic() - claimed > PREPARE_SECONDS
+            )
+        return self._around.holdings.idle(self._key(name, use), claimed)
+
+    async def _forget(self) -> bool:
+        """Leave the Instances of devices that have been gone for long, once no pod here holds them."""
+        for name, instance in list(self.instances.items()):
+            if instance.gone_at is not None and instance.gone_at <= time.monotonic() and not self._own(name):
+                del self.instances[name]
+        strays = [
+            name
+            for name in self._in_book()
+            if name not in self.instances
+            and all(self._idle(name, use, self._started) for use in self._own(name))
+        ]
+        return all(await asyncio.gather(*map(self._leave, strays)))
+
+    async def _leave(self, name: str) -> bool:
+        self._around.links.remove(name)
+        try:
+            await self._book.edit(name, books.without(self._around.node))
+        except WagidError as error:
+            log.warning("this node is still named in the Instance %s: %s", name, error)
+            return False
+        return True
+
+    async def _serve(self) -> None:
+        stem = self.configuration.stem
+        wanted = set() if self.configuration.dra else {stem, *self.instances}
+        ended = [self._plugins.pop(name) for name in self._plugins.keys() - wanted]
+        await asyncio.gather(*(plugin.close(withdraw=True) for plugin in ended))
+        for name in sorted(wanted - self._plugins.keys()):
+            self._plugins[name] = Plugin(name, self, self._around.kubelet, pooled=name == stem)
+
+    def _in_book(self) -> list[str]:
+        return [
+            name
+            for name, item in self._book.items.items()
+            if instance_of(name) == self.configuration.stem and self._around.node in books.nodes_of(item)
+        ]
+
+    def _own(self, name: str) -> Collection[Use]:
+        return Slots(name, 0, self._around.node).own(books.usage_of(self._book.items.get(name)))
+
+    def _key(self, name: str, use: Use) -> Key:
+        return names.resource(self.configuration.stem if use.pooled else name), use.id

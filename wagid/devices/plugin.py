@@ -1,0 +1,185 @@
+"""One device plugin: a gRPC server on a socket of its own, kept registered with the kubelet."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from typing import Any, Protocol
+
+import grpc
+
+from wagid.backoff import Backoff
+from wagid.cluster.client import Unreachable
+from wagid.devices import calls, names, slots
+from wagid.devices import kubelet as sockets
+from wagid.devices.instance import Instance
+from wagid.errors import WagidError
+from wagid.plugins.waiting import Signal
+from wagid.protos import deviceplugin_pb2 as wire
+from wagid.protos import deviceplugin_pb2_grpc, transport
+
+log = logging.getLogger(__name__)
+
+VERSION = "v1beta1"
+REGISTER_SECONDS = 15
+_FAREWELL_SECONDS = 1
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class Stock(Protocol):
+    """What plugins hand out. `name` is a resource's, after `akri.sh/`."""
+
+    changed: Signal
+
+    def listing(self, name: str) -> dict[str, bool]: ...
+
+    def room(self) -> dict[str, int]: ...
+
+    async def allocate(self, name: str, containers: Sequence[Sequence[str]]) -> list[list[Instance]]: ...
+
+
+class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
+    def __init__(self, name: str, stock: Stock, kubelet: sockets.Kubelet, *, pooled: bool) -> None:
+        self.name, self.resource = name, names.resource(name)
+        self.problem = ""
+        self._stock, self._kubelet = stock, kubelet
+        self._options = wire.DevicePluginOptions(get_preferred_allocation_available=pooled)
+        self._path = kubelet.plugin_socket(name)
+        self._streams = 0
+        self._dropped = False  # The kubelet listened, and has stopped.
+        self._withdrawn = False
+        self._task = asyncio.create_task(self._keep(), name=self.resource)
+
+    async def close(self, *, withdraw: bool) -> None:
+        """With `withdraw` the kubelet is first told that no devices are left."""
+        self._withdrawn = withdraw
+        self._stock.changed.fire()
+        await sockets.cancel(self._task)
+
+    async def _keep(self) -> None:
+        backoff, changed, address = (
+            Backoff(0.2, 60),
+            self._kubelet.sockets_changed,
+            self._kubelet.layout.device_socket,
+        )
+        while True:
+            known = sockets.identity(address)
+            try:
+                await self._session(backoff)
+            except WagidError as error:
+                self.problem = f"the device plugin for {self.resource} is not registered: {error}"
+                if known and backoff.failures == 2:  # A kubelet that is restarting fails a call or two.
+                    log.warning("%s", self.problem)
+            pause = backoff.next() if known else None
+            await changed.until(lambda: sockets.identity(address) not in (known, None), pause)  # noqa: B023
+
+    async def _session(self, backoff: Backoff) -> None:
+        """Serve and register. Returns, with the socket removed, when that has to be done again."""
+        address = self._kubelet.layout.device_socket
+        if not (kubelet := sockets.identity(address)):
+            raise WagidError(f"no kubelet has made {address}")
+        self._dropped = False
+        server = await transport.serve(
+            self._path, lambda server: deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server(self, server)
+        )
+        try:
+            own = sockets.identity(self._path)
+            request = wire.RegisterRequest(
+                version=VERSION, endpoint=self._path.name, resource_name=self.resource, options=self._options
+            )
+            async with transport.dial(address) as channel:
+                stub = deviceplugin_pb2_grpc.RegistrationStub(channel)
+                await transport.answer("Register", stub.Register(request, timeout=REGISTER_SECONDS))
+            self.problem, began = "", asyncio.get_running_loop().time()
+            await self._kubelet.sockets_changed.until(
+                lambda: (
+                    self._dropped
+                    or (sockets.identity(address), sockets.identity(self._path)) != (kubelet, own)
+                ),
+                None,
+            )
+            if not self._dropped or asyncio.get_running_loop().time() - began > 10:
+                backoff.reset()
+        finally:
+            await _stop(server, _FAREWELL_SECONDS if self._withdrawn else None)
+
+    async def GetDevicePluginOptions(
+        self, request: wire.Empty, context: _Context
+    ) -> wire.DevicePluginOptions:
+        return self._options
+
+    async def ListAndWatch(
+        self, request: wire.Empty, context: _Context
+    ) -> AsyncIterator[wire.ListAndWatchResponse]:
+        self._streams += 1
+        try:
+            while not self._withdrawn:
+                listing = self._stock.listing(self.name)
+                yield wire.ListAndWatchResponse(
+                    devices=[
+                        wire.Device(ID=id, health="Healthy" if healthy else "Unhealthy")
+                        for id, healthy in sorted(listing.items())
+                    ]
+                )
+                await self._stock.changed.until(
+                    lambda: self._withdrawn or self._stock.listing(self.name) != listing,  # noqa: B023
+                    None,
+                )
+            yield wire.ListAndWatchResponse()
+        finally:
+            self._streams -= 1
+            self._dropped = not self._streams
+            self._kubelet.sockets_changed.fire()
+
+    async def GetPreferredAllocation(
+        self, request: wire.PreferredAllocationRequest, context: _Context
+    ) -> wire.PreferredAllocationResponse:
+        response, room = wire.PreferredAllocationResponse(), self._stock.room()
+        with calls.traced("deviceplugin", "GetPreferredAllocation", self.resource):
+            for one in request.container_requests:
+                ids = slots.prefer(
+                    one.available_deviceIDs, one.must_include_deviceIDs, one.allocation_size, room
+                )
+                response.container_responses.add(deviceIDs=ids)
+        return response
+
+    async def Allocate(self, request: wire.AllocateRequest, context: _Context) -> wire.AllocateResponse:
+        containers = [list(one.devices_ids) for one in request.container_requests]
+        try:
+            with calls.traced("deviceplugin", "Allocate", f"{self.resource} {containers}"):
+                granted = await self._stock.allocate(self.name, containers)
+        except WagidError as error:
+            passing = isinstance(error, Unreachable)
+            await context.abort(
+                grpc.StatusCode.UNAVAILABLE if passing else grpc.StatusCode.UNKNOWN, str(error)
+            )
+        return wire.AllocateResponse(container_responses=map(_grant, granted))
+
+    async def PreStartContainer(
+        self, request: wire.PreStartContainerRequest, context: _Context
+    ) -> wire.PreStartContainerResponse:
+        return wire.PreStartContainerResponse()
+
+
+async def _stop(server: grpc.aio.Server, grace: float | None) -> None:
+    """To the end, even if cancelled meanwhile: a late unlink would take the next server's socket."""
+    stopping = asyncio.ensure_future(server.stop(grace))
+    try:
+        await asyncio.shield(stopping)
+    finally:
+        await stopping
+
+
+def _grant(instances: Sequence[Instance]) -> wire.ContainerAllocateResponse:
+    response = wire.ContainerAllocateResponse()
+    for instance in dict.fromkeys(instances):
+        response.envs.update(instance.variables())
+        for node in instance.device.nodes:
+            response.devices.add(
+                host_path=str(node.host_path), container_path=node.guest_path, permissions=node.permissions
+            )
+        for mount in instance.device.mounts:
+            response.mounts.add(
+                host_path=str(mount.host_path), container_path=mount.guest_path, read_only=mount.read_only
+            )
+    return response

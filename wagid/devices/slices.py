@@ -1,0 +1,135 @@
+"""Publishes this node's DRA devices as ResourceSlices: a pool for each Configuration."""
+
+import asyncio
+import contextlib
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from wagid.backoff import Backoff
+from wagid.cluster.client import Api, Conflict, NotFound
+from wagid.devices import names
+from wagid.devices.instance import Instance
+from wagid.devices.sources import Mirror
+from wagid.errors import WagidError
+from wagid.model import Json
+
+PATH = "/apis/resource.k8s.io/v1/resourceslices"
+# Kubernetes' limits.
+DEVICES_PER_SLICE = 128
+MAX_ATTRIBUTES = 32
+MAX_KEY_CHARACTERS = 32
+MAX_VALUE_BYTES = 64
+
+# The devices of each Configuration, by stem; None while they are not known. No pools at all: do nothing yet.
+Pools = Mapping[str, list[Json] | None] | None
+
+
+def attributes(properties: Mapping[str, str | int | bool]) -> Json:
+    """Those that fit. A value that was cut short could match a selector that the whole does not."""
+    found: Json = {}
+    for name, value in properties.items():
+        key = re.sub(r"^(?=\d)|\W", "_", name, flags=re.ASCII)
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            value = str(value)
+        kind = "bool" if isinstance(value, bool) else "int" if isinstance(value, int) else "string"
+        fits = len(key) <= MAX_KEY_CHARACTERS and len(str(value).encode()) <= MAX_VALUE_BYTES
+        if fits and len(found) < MAX_ATTRIBUTES:
+            found.setdefault(key, {kind: value})
+    return found
+
+
+def devices(instances: Iterable[Instance]) -> list[Json]:
+    """One for each slot that is online and is not another node's."""
+    listed = []
+    for instance in sorted(instances, key=lambda each: each.name):
+        own = {
+            "configuration": instance.configuration.name,
+            "instance": instance.name,
+            "id": instance.device.id,
+        }
+        described = attributes({**own, **instance.device.properties, **own})
+        health = instance.slots.health(instance.usage) if instance.usable else {}
+        listed += [{"name": slot, "attributes": described} for slot, usable in health.items() if usable]
+    return listed
+
+
+def specs(node: str, stem: str, listed: Sequence[Json], generation: int) -> dict[str, Json]:
+    """The spec of each slice of a pool, by name."""
+    pieces = [listed[at : at + DEVICES_PER_SLICE] for at in range(0, len(listed), DEVICES_PER_SLICE)]
+    pool = {"name": f"{node}/{stem}", "generation": generation, "resourceSliceCount": len(pieces)}
+    prefix = f"{node[:150].rstrip('.-')}-{stem}-{names.digest(f'{node}/{stem}')[:8]}"
+    return {
+        f"{prefix}-{index}": {"driver": names.DRIVER, "nodeName": node, "pool": pool, "devices": piece}
+        for index, piece in enumerate(pieces)
+    }
+
+
+class Publisher:
+    def __init__(
+        self, api: Api, node: str, pools: Callable[[], Pools], changed: Callable[[], object]
+    ) -> None:
+        self.problem = ""
+        self._api, self._node, self._pools, self._changed = api, node, pools, changed
+        self._wake = asyncio.Event()
+        self._mirror = Mirror(
+            api, PATH, self.wake, fieldSelector=f"spec.nodeName={node},spec.driver={names.DRIVER}"
+        )
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    async def run(self) -> None:
+        """A kubelet deletes every slice when it starts, so they are watched and put back."""
+        backoff = Backoff(0.2, 30)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._mirror.follow())
+            while await self._wake.wait():
+                self._wake.clear()
+                problem = ""
+                try:
+                    await self._publish()
+                    backoff.reset()
+                except WagidError as error:
+                    passing = isinstance(error, Conflict | NotFound) and backoff.failures < 5
+                    problem = "" if passing else f"ResourceSlices cannot be published: {error}"
+                    asyncio.get_running_loop().call_later(backoff.next(), self.wake)
+                if problem != self.problem:
+                    self.problem = problem
+                    self._changed()
+
+    async def _publish(self) -> None:
+        pools = self._pools()
+        if pools and self._mirror.absent:
+            raise WagidError(f"the cluster does not serve {PATH}, or not to these credentials")
+        if pools is None or not self._mirror.listed:
+            return
+        published: dict[str, dict[str, Json]] = {}
+        for name, item in self._mirror.items.items():
+            published.setdefault(item["spec"]["pool"]["name"].partition("/")[2], {})[name] = item
+        for stem in sorted({*pools, *published}):
+            if (listed := pools.get(stem, [])) is not None:
+                await self._publish_pool(stem, listed, published.get(stem, {}))
+
+    async def _publish_pool(self, stem: str, listed: list[Json], old: dict[str, Json]) -> None:
+        generation = max((item["spec"]["pool"]["generation"] for item in old.values()), default=0)
+        if specs(self._node, stem, listed, generation) == {name: item["spec"] for name, item in old.items()}:
+            return
+        new = specs(self._node, stem, listed, generation + 1)
+        for name, spec in new.items():
+            if name in old:
+                self._mirror.put(await self._api.replace(f"{PATH}/{name}", {**old[name], "spec": spec}))
+            else:
+                uid = (await self._api.get(f"/api/v1/nodes/{self._node}"))["metadata"]["uid"]
+                owner = {
+                    "apiVersion": "v1",
+                    "kind": "Node",
+                    "name": self._node,
+                    "uid": uid,
+                    "controller": True,
+                }
+                body = {"metadata": {"name": name, "ownerReferences": [owner]}, "spec": spec}
+                self._mirror.put(await self._api.create(PATH, body))
+        for name in old.keys() - new.keys():
+            with contextlib.suppress(NotFound):
+                await self._api.delete(f"{PATH}/{name}")
+            self._mirror.drop(old[name])

@@ -1,0 +1,108 @@
+"""An Instance's `deviceUsage`, as pure functions.
+
+A slot is `<instance>-<n>`. Its holder is `<node>`, or `C:<id>:<node>` for an id of the pooled resource.
+A slot that is absent or empty is free.
+"""
+
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from wagid.errors import WagidError
+
+Usage = Mapping[str, str]
+
+
+class Taken(WagidError):
+    """There is no free slot for the request."""
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """A device id, as one of an Instance's two resources lists it. DRA devices count as not pooled."""
+
+    id: str
+    pooled: bool = False
+
+
+def instance_of(id: str) -> str:
+    return id.rpartition("-")[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Slots:
+    """The slots of one Instance, as one node sees them."""
+
+    instance: str
+    capacity: int
+    node: str
+
+    def all(self) -> list[str]:
+        return [f"{self.instance}-{number}" for number in range(self.capacity)]
+
+    def own(self, usage: Usage) -> dict[Use, str]:
+        """What this node holds, and in which slot."""
+        found = {}
+        for slot, holder in usage.items():
+            if holder == self.node:
+                found[Use(slot)] = slot
+            elif holder.startswith("C:") and holder.endswith(f":{self.node}"):
+                found[Use(holder[2 : -len(self.node) - 1], pooled=True)] = slot
+        return found
+
+    def free(self, usage: Usage) -> list[str]:
+        """After the capacity is lowered, slots beyond it count for as long as they are held."""
+        room = max(0, self.capacity - sum(map(bool, usage.values())))
+        return [slot for slot in self.all() if not usage.get(slot)][:room]
+
+    def health(self, usage: Usage) -> dict[str, bool]:
+        """What the Instance's own resource lists."""
+        usable = [*self.free(usage), *(use.id for use in self.own(usage) if not use.pooled)]
+        return dict.fromkeys(self.all(), False) | dict.fromkeys(usable, True)
+
+    def pooled(self, usage: Usage) -> list[str]:
+        """The ids held here, and one more if there is room: so a request for two means two devices."""
+        held = [use.id for use in self.own(usage) if use.pooled]
+        unused = (id for number in itertools.count() if (id := f"{self.instance}-{number}") not in held)
+        return [*held, next(unused)] if self.free(usage) else held
+
+    def take(self, usage: Usage, uses: Iterable[Use]) -> dict[str, str]:
+        """Raises Taken. What this node holds already is the kubelet's to hand out again."""
+        after = dict(usage)
+        for use in uses:
+            if use not in self.own(after):
+                free = [slot for slot in self.free(after) if use.pooled or slot == use.id]
+                if not free:
+                    holders = sorted({holder.rpartition(":")[2] for holder in after.values() if holder})
+                    raise Taken(
+                        f"{self.instance} has no free slot for {use.id}; it is held on {', '.join(holders)}"
+                    )
+                # From the far end, to leave the low slots to those who ask for them by name.
+                after[free[-1]] = f"C:{use.id}:{self.node}" if use.pooled else self.node
+        return after
+
+    def release(self, usage: Usage, uses: Collection[Use]) -> dict[str, str]:
+        gone = {slot for use, slot in self.own(usage).items() if use in uses}
+        return {slot: holder for slot, holder in usage.items() if slot not in gone}
+
+    def restore(self, usage: Usage, uses: Iterable[Use]) -> dict[str, str]:
+        """Record what pods here do use, wherever that overwrites nobody's claim."""
+        after = dict(usage)
+        for use in sorted(uses, key=lambda use: (use.pooled, use.id)):
+            try:
+                after = self.take(after, [use])
+            except Taken:
+                continue
+        return after
+
+
+def prefer(
+    available: Sequence[str], required: Sequence[str], count: int, room: Mapping[str, int]
+) -> list[str]:
+    """Pooled ids of different Instances, those with the most `room` first."""
+    chosen, used = list(required), {instance_of(id) for id in required}
+    for id in sorted(available, key=lambda id: (-room.get(instance_of(id), 0), id)):
+        if len(chosen) < count and instance_of(id) not in used:
+            chosen.append(id)
+            used.add(instance_of(id))
+    return chosen

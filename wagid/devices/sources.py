@@ -1,0 +1,189 @@
+"""Where Configurations come from: the devices directory, and the listed namespaces."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from wagid.backoff import Backoff
+from wagid.cluster import watch
+from wagid.cluster.client import Api, ApiError
+from wagid.devices import configuration, names
+from wagid.devices.configuration import Configuration
+from wagid.errors import WagidError
+from wagid.host import documents, files, inotify
+from wagid.model import Json
+
+log = logging.getLogger(__name__)
+
+# The longest pause between two looks at whether a collection exists and may be read.
+PROBE_SECONDS = 30
+# inotify does not see a change to the file that a symlink points at.
+RESCAN_SECONDS = 60
+
+
+class Mirror:
+    """The objects of a collection, by name. The collection need not exist yet, nor be readable."""
+
+    def __init__(self, api: Api, path: str, changed: Callable[[], object], **params: str) -> None:
+        self.items: dict[str, Json] = {}
+        self.listed = False
+        self.absent = False  # The API server says that there is no such collection, or not for this node.
+        self._api, self._path, self._changed, self._params = api, path, changed, params
+
+    async def follow(self) -> None:
+        backoff = Backoff(1, PROBE_SECONDS)
+        while True:
+            while not await self._readable():
+                await asyncio.sleep(backoff.next())
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(
+                    watch.follow(
+                        self._api,
+                        self._path,
+                        on_list=self._replace,
+                        on_change=self.put,
+                        on_delete=self.drop,
+                        lifetime=120,
+                        **self._params,  # type: ignore[arg-type,unused-ignore]
+                    )
+                )
+                while not self.absent:
+                    await asyncio.sleep(10 * PROBE_SECONDS)
+                    await self._readable()
+                watching.cancel()
+
+    def put(self, item: Json) -> None:
+        if not self._has_later(item):
+            self.items[item["metadata"]["name"]] = item
+            self._changed()
+
+    def drop(self, item: Json) -> None:
+        if not self._has_later(item):
+            self.items.pop(item["metadata"]["name"], None)
+            self._changed()
+
+    def _has_later(self, item: Json) -> bool:
+        """The answer to a write can overtake the watch."""
+        known = self.items.get(item["metadata"]["name"], item)
+        ours, theirs = (each["metadata"]["resourceVersion"] for each in (known, item))
+        return (len(ours), ours) > (len(theirs), theirs)
+
+    def _replace(self, items: list[Json]) -> None:
+        self.items, self.listed = {item["metadata"]["name"]: item for item in items}, True
+        self._changed()
+
+    async def _readable(self) -> bool:
+        try:
+            await self._api.get(self._path, limit=1, **self._params)
+        except ApiError as error:
+            if error.status in (403, 404) and not self.absent:
+                log.debug("%s is not watched until that changes: %s", self._path, error)
+                self.absent = True
+                self._changed()
+            return False
+        self.absent = False
+        return True
+
+
+class Sources:
+    def __init__(
+        self, directory: Path, api: Api | None, namespaces: Sequence[str], changed: Callable[[], object]
+    ) -> None:
+        self.mirrors = {
+            namespace: Mirror(api, names.collection(namespace, "configurations"), changed)
+            for namespace in namespaces
+            if api
+        }
+        self._directory, self._changed = directory, changed
+        self._files: dict[Path, list[Configuration]] = {}
+        self._file_problems: list[str] = []
+        self._scanned = False
+        self._last_good: dict[str, Configuration] = {}
+
+    @property
+    def complete(self) -> bool:
+        """Whether every source has been heard from."""
+        return self._scanned and all(mirror.listed or mirror.absent for mirror in self.mirrors.values())
+
+    async def follow_files(self) -> None:
+        async for _ in inotify.changes(self._directory, resync=RESCAN_SECONDS):
+            found = await asyncio.to_thread(scan, self._directory, self._files)
+            if found != (self._files, self._file_problems) or not self._scanned:
+                (self._files, self._file_problems), self._scanned = found, True
+                self._changed()
+
+    def current(self) -> tuple[dict[str, Configuration], list[str]]:
+        """The Configurations in force, by stem, and what is wrong with the others."""
+        problems = list(self._file_problems)
+        objects = [item for mirror in self.mirrors.values() for item in mirror.items.values()]
+        good = {}
+        for item in sorted(objects, key=_seniority):
+            metadata = item["metadata"]
+            origin = f"Configuration {metadata['namespace']}/{metadata['name']}"
+            try:
+                if not metadata.get("deletionTimestamp"):
+                    good[metadata["uid"]] = configuration.parse(item, origin, in_cluster=True)
+            except WagidError as error:
+                if before := self._last_good.get(metadata["uid"]):
+                    good[before.uid] = before
+                problems.append(f"{origin}: {error}{'; its last good version is in use' * bool(before)}")
+        self._last_good = good
+        chosen, clashes = choose(
+            [*(each for found in self._files.values() for each in found), *good.values()]
+        )
+        return chosen, problems + clashes
+
+
+def _seniority(item: Json) -> tuple[str, ...]:
+    return tuple(item["metadata"][key] for key in ("creationTimestamp", "namespace", "name"))
+
+
+def choose(candidates: Iterable[Configuration]) -> tuple[dict[str, Configuration], list[str]]:
+    """Resource names hold no namespace, so of Configurations with one name only the first is used."""
+    chosen: dict[str, Configuration] = {}
+    problems = []
+    for each in candidates:
+        if (first := chosen.setdefault(each.stem, each)) is not each:
+            problems.append(f"{each.origin}: not used, since {first.origin} has the name {each.stem}")
+    return chosen, problems
+
+
+def scan(
+    directory: Path, before: dict[Path, list[Configuration]]
+) -> tuple[dict[Path, list[Configuration]], list[str]]:
+    """The Configurations in each file. A broken file keeps what it had `before`."""
+    try:
+        paths = sorted(directory.iterdir())
+    except FileNotFoundError:
+        return {}, []
+    except OSError as error:
+        return before, [f"{directory}: {error.strerror}"]
+    found, problems = {}, []
+    for path in paths:
+        if (
+            path.suffix.lower() in (".yaml", ".yml", ".json")
+            and not files.is_scratch(path.name)
+            and path.is_file()
+        ):
+            try:
+                found[path] = read(path)
+            except WagidError as error:
+                found[path] = before.get(path, [])
+                problems.append(f"{error}{'; its last good version is in use' * bool(found[path])}")
+    return found, problems
+
+
+def read(path: Path) -> list[Configuration]:
+    items = []
+    for document in documents.read(path):
+        listed = document.get("items") if isinstance(document, dict) else None  # As `kubectl get` prints.
+        items += listed if isinstance(listed, list) else [document]
+    found = []
+    for number, item in enumerate(items, 1):
+        origin = f"{path}, document {number}" if len(items) > 1 else str(path)
+        try:
+            found.append(configuration.parse(item, origin, in_cluster=False))
+        except WagidError as error:
+            raise WagidError(f"{origin}: {error}") from None
+    return found
