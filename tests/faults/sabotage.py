@@ -1,0 +1,77 @@
+"""Real leaks and errors, planted in a healthy rig, to show that each check can fail."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import uuid
+
+import grpc
+
+from tests.faults import invariants, memory, processes
+from tests.faults.rig import NODE_IP, mount_tmpfs
+from tests.support.waiting import until
+from wagid.network import namespaces
+from wagid.protos import csi_pb2, csi_pb2_grpc
+
+# The daemon runs this itself, and so holds the memory and the descriptors.
+_LEAKY_HOOK = """
+import os, tempfile
+BALLAST = os.urandom(48 * 2**20)
+FILES = [tempfile.TemporaryFile(dir={directory!r}) for _ in range(64)]
+"""
+
+
+def findings(rig, churn):
+    """What the checks find once everything is planted. The rig is of no more use afterwards."""
+    samples = [memory.sample(rig)] * 2
+    with contextlib.ExitStack() as stack:
+        _plant_files(rig, churn)
+        _plant_sockets(rig, stack)
+        _plant_mounts(rig, stack)
+        stack.callback(subprocess.Popen(["sleep", "600"]).kill)
+        (rig.node.hooks / "leaky.py").write_text(_LEAKY_HOOK.format(directory=str(rig.node.data_dir)))
+        until(lambda: memory.sample(rig)["descriptors"] >= samples[0]["descriptors"] + 64, "the leaky hook")
+        samples += [memory.sample(rig)] * 2
+        return {**invariants.broken(rig, churn), "memory": memory.growth(samples)}
+
+
+def _plant_files(rig, churn):
+    node, stranger, uid = rig.node, uuid.uuid4(), churn.steady[0]["metadata"]["uid"]
+    (node.data_dir / "disk-volumes" / uid / "emptydir" / "word").write_text("lost")
+    (node.data_dir / "disk-volumes" / str(stranger)).mkdir()
+    (node.data_dir / "checkpoints" / ".half.tmp").touch()
+    leases = node.data_dir / "network" / "leases"
+    shutil.copy(leases / f"{uid}.json", leases / "copy.json")
+    holder = next(node.data_dir.glob("plugin-state/device-holders/*.json"))
+    shutil.copy(holder, holder.with_name("copy.json"))
+    (node.cdi_dir / f"{stranger}.json").touch()
+    with (churn.ledger.directory / churn.ledger.started[0]).open("a") as runs:
+        runs.write("sf")
+    # Damage that the daemon has no cause to notice.
+    checkpoint, code = node.data_dir / "checkpoints" / f"{uid}.json", node.data_dir / "unused.code"
+    for earlier in checkpoint.parent.glob(f"{checkpoint.name}.damaged-*"):
+        earlier.unlink()
+    os.truncate(checkpoint, 10)
+    code.touch()
+    rig.damaged_state, rig.damaged_cache = {checkpoint: True, leases / "copy.json": False}, {code: 1}
+    with node.log_file.open("a") as log:
+        log.write("Traceback (most recent call last):\n")
+
+
+def _plant_sockets(rig, stack):
+    stack.enter_context(socket.create_server((NODE_IP, 6999)))
+    [network] = processes.other_networks(rig.node.process.pid)
+    with open(network, "rb", buffering=0) as held, namespaces.inside(held):
+        stack.enter_context(socket.create_server(("0.0.0.0", 6999)))
+
+
+def _plant_mounts(rig, stack):
+    mount_tmpfs(rig.directory / "stray", "1m")
+    stack.callback(subprocess.run, ["umount", rig.directory / "stray"])
+    endpoint = rig.node.kubelet_dir / "plugins" / rig.plugin.name / "CSIPlugin.sock"
+    target = rig.directory / str(uuid.uuid4())
+    with grpc.insecure_channel(f"unix:{endpoint}") as channel:
+        request = csi_pb2.NodePublishVolumeRequest(volume_id="stray", target_path=str(target))
+        csi_pb2_grpc.NodeStub(channel).NodePublishVolume(request, timeout=60)
