@@ -1,21 +1,23 @@
 """`wagid pods`, `logs`, `devices` and `check`, against real daemons."""
 
+import contextlib
 import json
 import os
 import signal
 import socket
+import ssl
 import stat
 import subprocess
 
 import pytest
 
 from tests.api.test_kubectl import admin_tls, call, caller_tls
+from tests.support.cluster_pki import Authority
 from tests.support.node import WAGID, Node, container, pod
 from tests.support.ports import free_port, is_open
 from tests.support.waiting import until
 from wagid.api import server
 from wagid.cli import devices, main
-from wagid.cli.checks import host
 from wagid.cli.client import Client
 from wagid.host import fdstore
 
@@ -203,12 +205,12 @@ def test_check_names_each_fault_without_a_daemon_and_changes_nothing(scratch):
     assert sorted(scratch.rglob("*")) == before
 
 
-def test_missing_capabilities_are_named():
-    assert host.missing_capabilities("CapEff:\t000001ffffffffff\n") == []
-    assert host.missing_capabilities("CapPrm:\tff\nCapEff:\t0000000000000021\n") == [
-        "CAP_SETGID",
-        "CAP_SETUID",
-    ]
+@pytest.mark.root
+def test_check_names_the_capabilities_that_root_lacks(scratch):
+    node = Node(scratch, prefix=["setpriv", "--bounding-set=-setgid,-setuid,-net_admin"])
+    status, found = check(node, "--network=routed", "--pod-cidr=198.51.100.0/24")
+    assert status == 1 and "root lacks CAP_SETGID, CAP_SETUID, so" in found["error", "privileges"]
+    assert "needs CAP_NET_ADMIN, which" in found["error", "network"]
 
 
 def test_a_busy_port_and_an_absent_api_server_stop_nothing_and_open_nothing(scratch, cluster, guest):
@@ -226,6 +228,28 @@ def test_a_busy_port_and_an_absent_api_server_stop_nothing_and_open_nothing(scra
         assert call(node, admin_tls(cluster), "/pods")[0] == 500
         assert call(node, caller_tls(), "/pods", headers={"Authorization": "Bearer hush"})[0] == 401
         assert "hush" not in node.log()
+
+
+def test_client_ca_file_replaces_the_clusters_ca_and_is_followed(scratch, cluster):
+    def caller(authority):
+        (scratch / "pair").write_bytes(b"".join(authority.issue("root", ["system:masters"])))
+        return caller_tls(scratch / "pair")
+
+    def gets_in(tls):
+        with contextlib.suppress(ssl.SSLError, ConnectionError):
+            return call(node, tls, "/healthz") == (200, "ok")
+        return False
+
+    first, second = Authority.create("first"), Authority.create("second")
+    callers = [caller(authority) for authority in (cluster.authority, first, second)]
+    (ca_file := scratch / "ca.crt").write_bytes(first.cert_pem)
+    with Node(scratch, cluster, ["--client-ca-file", ca_file]) as node:
+        assert list(map(gets_in, callers)) == [False, True, False]
+        ca_file.write_bytes(second.cert_pem)
+        until(lambda: gets_in(callers[2]), node.log)
+        ca_file.write_text("not a certificate")
+        until(lambda: "keeps its certificates" in node.log(), node.log)
+        assert list(map(gets_in, callers)) == [False, False, True]
 
 
 def test_a_reload_changes_the_log_level(node):

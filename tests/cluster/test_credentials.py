@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+import yaml
 
 from tests.support.cluster_admin import encoded
 from tests.support.waiting import eventually
@@ -46,6 +47,16 @@ async def test_every_kind_of_credentials_is_accepted(cluster, namespace, token, 
     ]:
         async with Api.from_kubeconfig(cluster.write_kubeconfig(scratch / "config", user)) as api:
             assert await who(api) == name
+
+
+async def test_tls_server_name_is_the_name_that_the_servers_certificate_must_have(cluster):
+    path = cluster.user_kubeconfig("alice")
+    document = yaml.safe_load(path.read_text())
+    for name, answer in [("kubernetes.default.svc", "alice"), ("other.example", "not trusted (Hostname")]:
+        document["clusters"][0]["cluster"]["tls-server-name"] = name
+        path.write_text(yaml.safe_dump(document))
+        async with Api.from_kubeconfig(path) as api:
+            assert answer in await who(api)
 
 
 async def test_a_refused_token_is_read_again(cluster, token, scratch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.support.cluster_admin import unique
 from tests.support.cluster_member import Member
 from tests.support.cluster_pki import Authority
 from tests.support.node import Node, container, is_ready, pod
+from tests.support.ports import free_port
 from tests.support.tools import ROOT
 from tests.support.waiting import eventually, until
 from wagid.cli.main import main
@@ -62,6 +64,51 @@ def test_a_bad_join_names_its_cause_and_writes_nothing(words, wagid, scratch, ch
     assert not (scratch / "data").exists()
 
 
+def test_joining_again_waits_for_an_api_server_that_is_down(words, wagid, scratch):
+    assert wagid("join", *words, "--node-name", unique("node"))[0] == 0
+    written = (scratch / "data/pki/kubeconfig").read_text()
+    code, said = wagid("join", f"127.0.0.1:{free_port()}", *words[1:], "--timeout=1s")
+    assert code == 1 and "Waiting: cannot reach the API server" in said and "gave up after 1s" in said
+    assert (scratch / "data/pki/kubeconfig").read_text() == written
+
+
+def test_a_denied_join_says_so_and_the_next_one_asks_afresh(cluster, words, wagid, scratch):
+    group, name = f"system:bootstrappers:{unique('unapproved')}", unique("node")
+    role = "--clusterrole=system:node-bootstrapper"
+    cluster.kubectl("create", "clusterrolebinding", name, role, f"--group={group}")
+    token = cluster.kubeadm("token", "create", f"--groups={group}").strip()
+
+    def undecided():
+        mine = [each for each in cluster.get(REQUESTS)["items"] if group in each["spec"]["groups"]]
+        return [each["metadata"]["name"] for each in mine if not each["status"]]
+
+    def join(verdict):
+        with ThreadPoolExecutor(1) as pool:
+            arguments = [*words[:2], token, *words[3:], "--node-name", name, "--timeout=1m"]
+            joining = pool.submit(wagid, "join", *arguments)
+            cluster.kubectl("certificate", verdict, *until(undecided))
+        return joining.result()
+
+    code, said = join("deny")
+    assert code == 1 and "is Denied: This CSR was denied by kubectl certificate deny. Another" in said
+    assert not list((scratch / "data/pki").iterdir())
+    code, said = join("approve")
+    assert code == 0, said
+
+
+async def test_a_denied_serving_certificate_is_diagnosed_and_asked_for_again_once_deleted(cluster, scratch):
+    async with Member(cluster, scratch) as one:
+        [request] = await eventually(lambda: cluster.pending_requests(one.name))
+        cluster.decide(request, "Denied")
+        found = (await diagnosis.diagnose(one.context.config)).findings[-1]
+        assert (found.level, found.message) == ("warning", f"the signing request {request} is Denied: Test")
+        assert one.cluster.serving.source == "self-signed" and not cluster.pending_requests(one.name)
+        cluster.kubectl(*found.remedy.split("`")[1].split()[1:])
+        cluster.decide(*await eventually(lambda: cluster.pending_requests(one.name)))
+        await eventually(lambda: one.cluster.serving.source == "cluster")
+    cluster.delete(one.path)
+
+
 def test_other_credentials_are_never_replaced_or_removed(cluster, words, wagid, scratch, monkeypatch):
     theirs = cluster.user_kubeconfig("somebody")
     before = theirs.read_text()
@@ -78,7 +125,7 @@ def test_other_credentials_are_never_replaced_or_removed(cluster, words, wagid, 
 
 def test_a_certificate_that_expired_is_diagnosed_and_mended_by_joining(cluster, words, wagid, scratch):
     def errors():
-        findings = asyncio.run(diagnosis.diagnose(Config(data_dir=scratch / "data")))
+        findings = asyncio.run(diagnosis.diagnose(Config(data_dir=scratch / "data"))).findings
         assert ("clock", "ok") in [(each.topic, each.level) for each in findings]
         return [each.message for each in findings if each.level == "error"]
 

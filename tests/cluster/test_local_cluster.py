@@ -23,7 +23,9 @@ def test_the_printed_commands_work_and_ctrl_c_leaves_nothing(scratch):
         script = "\n".join(re.findall(r"^    (.*)", log.read_text(), re.MULTILINE))
         done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, env=env)
         assert done.returncode == 0, done.stderr
-        assert "hello" in done.stdout.splitlines()[-1].lower()
+        commands, _, metrics = done.stdout.partition("# HELP")
+        assert "hello" in commands.splitlines()[-1].lower()
+        assert 'wagid_requests_total{container="main",namespace="default",pod="hello"} 1' in metrics
         children = [
             pid
             for file in Path(f"/proc/{process.pid}/task").glob("*/children")

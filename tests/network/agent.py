@@ -68,7 +68,7 @@ class Agent:
 
     async def check(self, node=None):
         found = await check.findings(self.context.config, self.context.node_ips, node)
-        return [[finding.level, f"{finding.message}: {finding.advice}"] for finding in found]
+        return [[finding.level, f"{finding.message}: {finding.remedy}"] for finding in found]
 
     async def reexec(self, settings):
         fdstore.store().reexec([sys.executable, __file__, json.dumps(settings)])

@@ -132,8 +132,8 @@ class Admin:
             ]
             version = {"apiVersion": "kubeadm.k8s.io/v1beta4"}
             settings.write_text(yaml.safe_dump_all({**version, **document} for document in documents))
-            self._kubeadm("init", "phase", "bootstrap-token", f"--config={settings}")
-        words = self._kubeadm("token", "create", "--print-join-command").split()
+            self.kubeadm("init", "phase", "bootstrap-token", f"--config={settings}")
+        words = self.kubeadm("token", "create", "--print-join-command").split()
         return words[words.index("join") + 1 :]
 
     def pending_requests(self, node):
@@ -149,7 +149,7 @@ class Admin:
         path = f"/apis/certificates.k8s.io/v1/certificatesigningrequests/{request}/approval"
         self.patch(path, {"status": {"conditions": [{"type": verdict, "status": "True", "reason": "Test"}]}})
 
-    def _kubeadm(self, *args):
+    def kubeadm(self, *args):
         command = [*self.prefix, tool("kubeadm"), *args, f"--kubeconfig={self.kubeconfig}"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         assert done.returncode == 0, done.stderr

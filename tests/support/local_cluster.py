@@ -23,6 +23,10 @@ The cluster is ready. In another terminal:
     kubectl wait --for=condition=Ready --timeout=2m pod/hello
     curl http://127.0.0.1:{port}/
 
+The API server does not proxy to loopback addresses, so ask the node itself for its metrics:
+
+    kubectl --server https://127.0.0.1:{node_port} get --raw /metrics
+
 The node's log is {log}.
 Ctrl-C removes everything.
 """
@@ -48,6 +52,7 @@ def start(stack):
     stack.callback(node.close)
     node.start()
     cluster.decide(*until(lambda: cluster.pending_requests(node.name), node.log))
+    until(lambda: "the node API has a certificate" in node.log(), node.log)
 
     # Only these two go on the PATH: the test tools would hide the user's own Go, among others.
     programs = directory / "bin"
@@ -62,6 +67,7 @@ def start(stack):
         "programs": programs,
         "manifest": manifest,
         "log": node.log_file,
+        "node_port": node.port,
     }
     values |= {"module": ROOT / "examples/hello-wat/hello.wat", "image": image, "port": port}
     print(

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from wagid.cli import tables
 from wagid.cli.checks import cluster, daemon, host
-from wagid.cli.checks.finding import Finding
 from wagid.cluster import location
 from wagid.config import Config, loading
 from wagid.errors import WagidError
 from wagid.hooks.registry import Hooks
+from wagid.host.findings import Finding
 from wagid.pods import static
 
 

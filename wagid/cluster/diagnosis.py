@@ -1,18 +1,21 @@
 """What is wrong between this host and its cluster, for `wagid check`. It changes nothing."""
 
 import asyncio
+import contextlib
 import email.utils
 import time
-from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from wagid import units
 from wagid.cluster import certificates, cordon, location, signing
 from wagid.cluster.client import Api, ApiError, NotFound, Unreachable
 from wagid.cluster.credentials import Credentials
+from wagid.cluster.kubeconfig import Kubeconfig, Server
 from wagid.config import Config
 from wagid.errors import WagidError
+from wagid.host.findings import Finding
 from wagid.model import Json
 
 # Certificates are backdated by five minutes; beyond that, new ones look invalid.
@@ -22,45 +25,37 @@ _REJOIN = "Run `wagid join` with a new token from `kubeadm token create --print-
 _SET_CLOCK = "Set the clock, and keep it set: `timedatectl set-ntp true`"
 
 
-@dataclass(frozen=True, slots=True)
-class Finding:
-    topic: str
-    level: Literal["ok", "warning", "error"]
-    message: str
-    remedy: str = ""
+@dataclass(slots=True)
+class Diagnosis:
+    findings: list[Finding]
+    node: Json | None = None  # This host's Node, if it could be read.
 
 
-async def diagnose(config: Config) -> list[Finding]:
+async def diagnose(config: Config) -> Diagnosis:
     if not (path := location.find(config)):
-        if config.kubeconfig or (config.bootstrap_file and config.kubeconfig is None):
-            message = f"{location.candidates(config)[-1]} does not exist"
-            return [Finding("kubeconfig", "warning", message, "Run `wagid join`, or correct --kubeconfig")]
-        return [Finding("kubeconfig", "ok", "none, so the node is standalone")]
+        return Diagnosis([_judge_absence(config)])
     try:
         credentials = await asyncio.to_thread(Credentials.from_file, path, location.pki_dir(config))
         held = certificates.summary(credentials.user.cert_pem) if credentials.user.cert_pem else None
     except WagidError as error:
-        return [Finding("kubeconfig", "error", str(error), "Check as the service's user, or mend the file")]
-    found = [Finding("kubeconfig", "ok", str(path))]
-    if (mode := path.stat().st_mode & 0o777) & 0o004:
-        found = [Finding("kubeconfig", "warning", f"{path} has mode {mode:o}", f"Run `chmod 600 {path}`")]
-    name = config.node_name
+        remedy = "Check as the service's user, or mend the file"
+        return Diagnosis([Finding("kubeconfig", "error", str(error), remedy)])
+    result, name = Diagnosis([_judge_mode(path)]), config.node_name
     if held:
         if "node_name" not in config.model_fields_set:
             name = held.node_name or name
-        found.append(judge_certificate(held, name, time.time()))
+        result.findings.append(judge_certificate(held, name, time.time()))
     async with Api(credentials, timeout=_REQUEST_SECONDS) as api:
         try:
-            async for finding in _ask(api, name):
-                found.append(finding)
+            await _ask(api, name, result)
         except Unreachable as error:
-            untrusted = "Check this host's clock, and the kubeconfig's `server` and CA"
-            remedy = untrusted if error.reason == "Untrusted" else "Check the address, routes and firewalls"
-            found.append(Finding("api server", "error", str(error), remedy))
+            result.findings += await _explain(error, credentials.server)
         except ApiError as error:
             refused = "the API server does not accept them" if error.status == 401 else str(error)
-            found.append(Finding("credentials", "error", refused, _REJOIN))
-    return found
+            expired = held and time.time() >= held.ends
+            if not (expired and error.status == 401):  # That has been said, and with its cause.
+                result.findings.append(Finding("credentials", "error", refused, _REJOIN))
+    return result
 
 
 def judge_certificate(held: certificates.Summary, name: str, now: float) -> Finding:
@@ -102,24 +97,59 @@ def judge_node(node: Json) -> Iterator[Finding]:
         yield Finding("node", "warning", f"{name} is cordoned", f"Run `kubectl uncordon {name}`")
 
 
-async def _ask(api: Api, name: str) -> AsyncIterator[Finding]:
-    date = await api.date()
-    now = time.time()
-    yield Finding("api server", "ok", f"{api.credentials.server.url} answers")
-    if stamp := email.utils.parsedate_tz(date):
-        yield judge_clock(now - email.utils.mktime_tz(stamp))
+def judge_serving_request(request: Json) -> Iterator[Finding]:
+    name = request["metadata"]["name"]
+    if refusal := signing.refusal(request):
+        remedy = f"The node asks again after `kubectl delete csr {name}`"
+        yield Finding("serving certificate", "warning", refusal, remedy)
+    elif not request["status"].get("conditions"):
+        # Not a fault: most clusters never approve these, and their API server does not verify nodes.
+        message = f"for clients that verify it, run `kubectl certificate approve {name}`"
+        yield Finding("serving certificate", "ok", message)
+
+
+def _judge_absence(config: Config) -> Finding:
+    if config.kubeconfig or (config.bootstrap_file and config.kubeconfig is None):
+        message = f"{location.candidates(config)[-1]} does not exist"
+        return Finding("kubeconfig", "warning", message, "Run `wagid join`, or correct --kubeconfig")
+    return Finding("kubeconfig", "ok", "none, so the node is standalone")
+
+
+def _judge_mode(path: Path) -> Finding:
+    if (mode := path.stat().st_mode & 0o777) & 0o004:
+        return Finding("kubeconfig", "warning", f"{path} has mode {mode:o}", f"Run `chmod 600 {path}`")
+    return Finding("kubeconfig", "ok", str(path))
+
+
+async def _ask(api: Api, name: str, result: Diagnosis) -> None:
+    """Add to `result`, until a request raises ApiError."""
+    found, clock = result.findings, await _compare_clocks(api)
+    found += [Finding("api server", "ok", f"{api.credentials.server.url} answers"), *clock]
     try:
-        for finding in judge_node(await api.get(f"/api/v1/nodes/{name}")):
-            yield finding
+        result.node = await api.get(f"/api/v1/nodes/{name}")
     except NotFound:
-        yield Finding("node", "warning", f"{name} is not registered", "Start wagid, or read its log")
+        found.append(Finding("node", "warning", f"{name} is not registered", "Start wagid, or read its log"))
         return
+    found += judge_node(result.node)
     selector = "spec.signerName=kubernetes.io/kubelet-serving"
     requests = (await api.get(signing.REQUESTS, fieldSelector=selector))["items"]
-    own = [each for each in requests if each["spec"].get("username") == f"system:node:{name}"]
-    newest = max(own, key=lambda each: each["metadata"]["creationTimestamp"], default=None)
-    if newest and not newest["status"].get("conditions"):
-        # Not a fault: most clusters never approve these, and their API server does not verify nodes.
-        request = newest["metadata"]["name"]
-        message = f"for clients that verify it, run `kubectl certificate approve {request}`"
-        yield Finding("serving certificate", "ok", message)
+    if own := [each for each in requests if each["spec"].get("username") == f"system:node:{name}"]:
+        found += judge_serving_request(max(own, key=lambda each: each["metadata"]["creationTimestamp"]))
+
+
+async def _compare_clocks(api: Api) -> list[Finding]:
+    stamp = email.utils.parsedate_tz(await api.date())
+    return [judge_clock(time.time() - email.utils.mktime_tz(stamp))] if stamp else []
+
+
+async def _explain(error: Unreachable, server: Server) -> list[Finding]:
+    if error.reason != "Untrusted":
+        return [Finding("api server", "error", str(error), "Check the address, routes and firewalls")]
+    remedy = "Check this host's clock, and the kubeconfig's `server` and CA"
+    found = [Finding("api server", "error", str(error), remedy)]
+    # A clock that is far out makes every certificate look bad. The time is asked for with no credentials.
+    with contextlib.suppress(ApiError):
+        anonymous = Credentials(Kubeconfig(replace(server, insecure=True)))
+        async with Api(anonymous, timeout=_REQUEST_SECONDS) as api:
+            found += await _compare_clocks(api)
+    return found

@@ -20,6 +20,7 @@ from wagid.model import Pod
 Say = Callable[[str], object]
 
 _SIGNATURE_SECONDS = 10
+_RETRY_SECONDS = 0.5
 
 
 async def join(
@@ -45,7 +46,7 @@ async def join(
                 server = await _discover(url, token, pins, progress)
             if present and not _pins(present.server) & _pins(server):
                 raise WagidError(f"this host is a node of {present.server.url}; run `wagid leave` first")
-            kept = present.user if present and await _accepted(server, present.user, name) else None
+            kept = present.user if present and await _accepted(server, present.user, name, progress) else None
             _prepare(config.data_dir)
             # Apart from a running daemon's request, which may be the one that nobody approves.
             applicant = signing.Applicant(pki_dir, name, purpose="client-join")
@@ -94,6 +95,13 @@ class _Progress:
             self.say(f"Waiting: {text}")
         self.last = text
 
+    async def outlast(self, error: Unreachable) -> None:
+        """Pause before the next try. A certificate that is not trusted will stay so, and is raised."""
+        if error.reason == "Untrusted":
+            raise error
+        self(str(error))
+        await asyncio.sleep(_RETRY_SECONDS)
+
 
 def _present(path: Path, pki_dir: Path) -> Credentials | None:
     """The credentials at `path`, or None if missing or damaged. Refuses a file that is not wagid's."""
@@ -132,27 +140,27 @@ async def _discover(url: str, token: discovery.Token, pins: Collection[str], pro
         try:
             return await discovery.discover(url, token, pins)
         except Unreachable as error:
-            if error.reason == "Untrusted":
-                raise
-            progress(str(error))
+            await progress.outlast(error)
         except discovery.UnknownToken as error:
             unsigned_since, progress.last = unsigned_since or time.monotonic(), str(error)
             if time.monotonic() - unsigned_since > _SIGNATURE_SECONDS:
                 raise
-        await asyncio.sleep(0.5)
+            await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _accepted(server: Server, user: User, name: str) -> bool:
+async def _accepted(server: Server, user: User, name: str, progress: _Progress) -> bool:
     if time.time() >= certificates.summary(user.cert_pem).ends:
         return False
-    try:
-        async with Api(Credentials(Kubeconfig(server, user)), timeout=10) as api:
-            await api.get(f"/api/v1/nodes/{name}")
-    except ApiError as error:
-        if isinstance(error, Unreachable):
-            raise
-        return error.status != 401
-    return True
+    async with Api(Credentials(Kubeconfig(server, user)), timeout=10) as api:
+        while True:
+            try:
+                await api.get(f"/api/v1/nodes/{name}")
+            except Unreachable as error:
+                await progress.outlast(error)
+            except ApiError as error:
+                return error.status != 401
+            else:
+                return True
 
 
 async def _apply(
@@ -165,12 +173,11 @@ async def _apply(
         while True:
             try:
                 return User(*await applicant.obtain(api, waiting))
-            except signing.Denied:
+            except signing.Denied as error:
                 applicant.done()
-                raise
+                raise WagidError(f"{error.cause}. Another `wagid join` makes a new request") from None
             except Unreachable as error:
-                progress(str(error))
-                await asyncio.sleep(0.5)
+                await progress.outlast(error)
             except ApiError as error:
                 if error.status != 401:
                     raise

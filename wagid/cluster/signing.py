@@ -28,6 +28,20 @@ _NAP_SECONDS = 60
 class Denied(WagidError):
     """The request was denied, or could not be signed."""
 
+    def __init__(self, cause: str, name: str) -> None:
+        super().__init__(f"{cause}. To ask again, run `kubectl delete csr {name}`")
+        self.cause = cause
+
+
+def refusal(request: Json) -> str | None:
+    """Why a CertificateSigningRequest will get no certificate, if that is so."""
+    for condition in (request.get("status") or {}).get("conditions") or []:
+        if condition["type"] in ("Denied", "Failed"):
+            why = condition.get("message") or condition.get("reason") or "no reason was given"
+            name = request["metadata"]["name"]
+            return f"the signing request {name} is {condition['type']}: {why.rstrip('.')}"
+    return None
+
 
 class Applicant:
     """Asks for a serving certificate if it has `hosts`, else for a client certificate.
@@ -114,16 +128,10 @@ class Applicant:
         timer = asyncio.get_running_loop().call_later(_NOTICE_SECONDS, notice)
         try:
             while request := await versions.get():
-                status = request.get("status") or {}
-                for condition in status.get("conditions") or []:
-                    if condition["type"] in ("Denied", "Failed"):
-                        why = condition.get("message") or condition.get("reason") or "no reason was given"
-                        raise Denied(
-                            f"the signing request {name} is {condition['type']}: {why}. "
-                            f"To ask again, run `kubectl delete csr {name}`"
-                        )
-                if status.get("certificate"):
-                    return base64.b64decode(status["certificate"])
+                if cause := refusal(request):
+                    raise Denied(cause, name)
+                if certificate := (request.get("status") or {}).get("certificate"):
+                    return base64.b64decode(certificate)
             return None
         finally:
             timer.cancel()

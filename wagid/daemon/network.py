@@ -117,7 +117,7 @@ async def _route(context: Context, cluster: "Cluster | None", mode: "Routed") ->
     config = context.config
     await mode.known.wait()
     for finding in check.forwarding(mode.cidrs):
-        log.warning("%s. %s", finding.message, finding.advice)
+        log.warning("%s. %s", finding.message, finding.remedy)
     try:
         await mode.namespace()
         log.info("pods get their IPs from %s, behind %s", ", ".join(mode.cidrs), mode.identity.link)

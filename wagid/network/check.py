@@ -1,29 +1,22 @@
 """What `wagid check` says about pod networking. It changes nothing."""
 
 import asyncio
+import functools
 import ipaddress
 import os
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from wagid.config import Config
 from wagid.errors import WagidError
+from wagid.host import capabilities
+from wagid.host.findings import Finding
 from wagid.model import Json
 from wagid.network import cni_config, cni_plugins, links, ranges, routed, sockets
 from wagid.network.ports import FIRST_UNPRIVILEGED, Address
 
-_CAPABILITIES = {"CAP_NET_BIND_SERVICE": 10, "CAP_NET_ADMIN": 12, "CAP_SYS_ADMIN": 21}
 _FORWARDING = {4: "net.ipv4.ip_forward", 6: "net.ipv6.conf.all.forwarding"}
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    level: Literal["ok", "note", "warning", "error"]
-    message: str
-    advice: str = ""
+_finding = functools.partial(Finding, "network")
 
 
 async def findings(config: Config, node_ips: Sequence[str], node: Json | None) -> list[Finding]:
@@ -36,7 +29,7 @@ def forwarding(cidrs: Sequence[str]) -> Iterator[Finding]:
     for version in sorted({ipaddress.ip_network(cidr).version for cidr in cidrs}):
         if _sysctl(key := _FORWARDING[version]) != "1":
             advice = f"Run `sysctl -w {key}=1`, and put `{key}=1` in /etc/sysctl.d/90-wagid.conf"
-            yield Finding(
+            yield _finding(
                 "warning", f"IPv{version} forwarding is off, so only this host reaches pods", advice
             )
 
@@ -48,25 +41,19 @@ def _sysctl(key: str) -> str | None:
         return None
 
 
-def _lacking(*names: str) -> list[str]:
-    match = re.search(r"^CapEff:\s*(\w+)", Path("/proc/self/status").read_text(), re.MULTILINE)
-    effective = int(match[1], 16) if match else 0
-    return [name for name in names if not effective >> _CAPABILITIES[name] & 1]
-
-
 def _all(config: Config, node_ips: Sequence[str], node: Json | None) -> Iterator[Finding]:
     if config.network != "routed" and config.peer_routes:
-        yield Finding("warning", "peerRoutes has no effect outside the routed mode", "Set `network: routed`")
+        yield _finding("warning", "peerRoutes has no effect outside the routed mode", "Set `network: routed`")
     if config.network == "host":
         yield from _host(config, node_ips)
         return
-    if missing := _lacking("CAP_NET_ADMIN", "CAP_SYS_ADMIN"):
+    if missing := capabilities.lacking("CAP_NET_ADMIN", "CAP_SYS_ADMIN"):
         message = f"the {config.network} mode needs {' and '.join(missing)}, which user {os.geteuid()} lacks"
-        yield Finding("error", message, "Run wagid, and this check, as root; or set `network: host`")
+        yield _finding("error", message, "Run wagid, and this check, as root; or set `network: host`")
     try:
         yield from _cni(config) if config.network == "cni" else _routed(config, node_ips, node)
     except WagidError as error:
-        yield Finding("error", str(error))
+        yield _finding("error", str(error))
 
 
 def _host(config: Config, node_ips: Sequence[str]) -> Iterator[Finding]:
@@ -75,50 +62,50 @@ def _host(config: Config, node_ips: Sequence[str]) -> Iterator[Finding]:
             sockets.listen(Address(ip, 0)).close()
         except OSError as error:
             message = f"pods cannot listen on the node's address {ip}: {sockets.explain(error)}"
-            yield Finding("error", message, "Set nodeIp to an address that `ip address` shows")
+            yield _finding("error", message, "Set nodeIp to an address that `ip address` shows")
         else:
-            yield Finding("ok", f"pods listen on the node's address {ip} (host mode)")
+            yield _finding("ok", f"pods listen on the node's address {ip} (host mode)")
     lowest = int(_sysctl("net.ipv4.ip_unprivileged_port_start") or FIRST_UNPRIVILEGED)
-    if lowest > 1 and _lacking("CAP_NET_BIND_SERVICE"):
+    if lowest > 1 and capabilities.lacking("CAP_NET_BIND_SERVICE"):
         message = f"as user {os.geteuid()}, pods cannot listen on ports below {lowest}"
-        yield Finding("note", message, "Run wagid as root, or with CAP_NET_BIND_SERVICE")
+        yield _finding("note", message, "Run wagid as root, or with CAP_NET_BIND_SERVICE")
     if config.pod_cidr:
-        yield Finding("warning", "podCidr has no effect in the host mode", "Set `network: routed`")
+        yield _finding("warning", "podCidr has no effect in the host mode", "Set `network: routed`")
 
 
 def _routed(config: Config, node_ips: Sequence[str], node: Json | None) -> Iterator[Finding]:
     assigned = ranges.of_node(node) if node else ()
     cidrs = config.pod_cidr or assigned
     if not cidrs:
-        yield Finding("error" if node else "warning", routed.NO_RANGE)
+        yield _finding("error" if node else "warning", routed.NO_RANGE)
         return
     if assigned and not set(cidrs) <= set(assigned):
         message = f"podCidr is {', '.join(cidrs)}, but the cluster gave this node {', '.join(assigned)}"
-        yield Finding("warning", message, "Remove podCidr: other nodes route by what the cluster gave")
+        yield _finding("warning", message, "Remove podCidr: other nodes route by what the cluster gave")
     if clash := links.conflict(links.Identity.of(config.data_dir), cidrs):
-        yield Finding("error", clash)
+        yield _finding("error", clash)
     yield from forwarding(cidrs)
     commands = []
     for cidr in map(ipaddress.ip_network, cidrs):
         if ip := ranges.contains_any(cidr, node_ips):
-            yield Finding(
+            yield _finding(
                 "error", f"the pod CIDR {cidr} holds the node's own address {ip}", "Use another range"
             )
         if ranges.capacity(cidr) < config.max_pods:
             message = f"{cidr} has room for {ranges.capacity(cidr)} pods, but maxPods is {config.max_pods}"
-            yield Finding("warning", message, "Lower maxPods, or give the node a larger range")
+            yield _finding("warning", message, "Lower maxPods, or give the node a larger range")
         if via := next((ip for ip in node_ips if ipaddress.ip_address(ip).version == cidr.version), None):
             commands.append(f"ip route add {cidr} via {via}")
         else:
             message = f"the node has no IPv{cidr.version} address through which others could route {cidr}"
-            yield Finding("warning", message, "Give nodeIp an address of each family")
+            yield _finding("warning", message, "Give nodeIp an address of each family")
     if commands:
         message = "other nodes, or their router, need these routes (wagid nodes with peerRoutes add them)"
-        yield Finding("note", message, "\n".join(commands))
+        yield _finding("note", message, "\n".join(commands))
 
 
 def _cni(config: Config) -> Iterator[Finding]:
     network = cni_config.load(config.cni_conf_dir)
     cni_plugins.require(network, config.cni_bin_dir)
     kinds = ", ".join(plugin["type"] for plugin in network["plugins"])
-    yield Finding("ok", f"pods join the CNI network {network['name']} ({kinds})")
+    yield _finding("ok", f"pods join the CNI network {network['name']} ({kinds})")

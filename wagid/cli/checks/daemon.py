@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from wagid import __version__
 from wagid.cli import pods
-from wagid.cli.checks.finding import Finding
 from wagid.cli.client import Client, NotRunning
 from wagid.config import Config
 from wagid.errors import WagidError
+from wagid.host.findings import Finding
 from wagid.model import Json, Pod
 
 MAX_PODS_NAMED = 10

@@ -7,17 +7,17 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from wagid.cli.checks.finding import Finding
 from wagid.config import Config
 from wagid.config.loading import flag
-from wagid.host import users
+from wagid.host import capabilities, users
+from wagid.host.findings import Finding
 from wagid.model import Json
 
 LOW_DISK_BYTES = 256 * 2**20
 # A pod's socket, directories and connections, with room to spare.
 DESCRIPTORS_PER_POD = 4
-# What root needs to start workers as another user, by bit in /proc/self/status.
-_CAPABILITIES = {"CAP_CHOWN": 0, "CAP_KILL": 5, "CAP_SETGID": 6, "CAP_SETUID": 7}
+# What root needs to start workers as another user.
+_CAPABILITIES = ("CAP_CHOWN", "CAP_KILL", "CAP_SETGID", "CAP_SETUID")
 
 
 def directories(config: Config) -> Iterator[Finding]:
@@ -52,7 +52,7 @@ def privileges(config: Config) -> Iterator[Finding]:
     if (worker := users.worker()) is None:
         message = "not root: guests' workers run as this user, with access to the node's credentials"
         yield Finding("privileges", "note", message, "For a real node, run the wagid service")
-    elif missing := missing_capabilities(Path("/proc/self/status").read_text()):
+    elif missing := capabilities.lacking(*_CAPABILITIES):
         message = f"root lacks {', '.join(missing)}, so workers cannot run as another user"
         yield Finding("privileges", "error", message, "Grant them, or run wagid as an ordinary user")
     else:
@@ -63,11 +63,6 @@ def privileges(config: Config) -> Iterator[Finding]:
         yield Finding(
             "privileges", "warning", message, f"Raise `ulimit -Hn` to {wanted}, or lower --max-pods"
         )
-
-
-def missing_capabilities(status: str) -> list[str]:
-    effective = int(status.partition("CapEff:")[2].split()[0], 16)
-    return [name for name, bit in _CAPABILITIES.items() if not effective >> bit & 1]
 
 
 def api_port(config: Config, daemon_status: Json | None) -> Finding:

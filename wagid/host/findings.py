@@ -1,14 +1,12 @@
-"""The result of one check."""
+"""The result of one of the checks that `wagid check` makes."""
 
 from dataclasses import dataclass
 from typing import Literal
-
-Level = Literal["ok", "note", "warning", "error"]
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
     topic: str
-    level: Level  # Only an error makes `wagid check` fail.
+    level: Literal["ok", "note", "warning", "error"]  # Only an error makes `wagid check` fail.
     message: str
     remedy: str = ""
