@@ -1,5 +1,6 @@
 """The HTTPS API of a real node, called by kubectl through a real API server, and directly."""
 
+import collections
 import concurrent.futures
 import contextlib
 import http.client
@@ -221,9 +222,9 @@ async def test_exec_for_libraries_that_speak_an_older_websocket_protocol(cluster
     assert (status[0], json.loads(status[1:])["status"]) == (3, "Success")
 
 
-def forward(kubectl, name, port, **options):
+def forward(kubectl, name, port, *flags, **options):
     local = free_port()
-    process = kubectl("port-forward", "--address=127.0.0.1", name, f"{local}:{port}", **options)
+    process = kubectl("port-forward", "--address=127.0.0.1", name, f"{local}:{port}", *flags, **options)
     assert process.stdout.readline().startswith(b"Forwarding from")
     return process, local
 
@@ -237,6 +238,41 @@ def test_port_forward_carries_several_connections_at_once(kubectl, websockets):
     assert [body == payload + b"served /echo\n" for body, payload in zip(bodies, payloads, strict=True)] == [
         True
     ] * 6
+
+
+@TRANSPORTS
+def test_kubectl_does_not_fall_back_from_the_transport_that_it_prefers(kubectl, websockets):
+    """A WebSocket starts with GET, and SPDY with POST."""
+    process, _ = forward(kubectl, "web", PORT, "-v=6", websockets=websockets)
+    process.terminate()
+    told = (
+        finish(process)[2]
+        + finish(kubectl("exec", "-v=6", "web", "--", "count", "1", websockets=websockets))[2]
+    )
+    verb = "GET" if websockets == "true" else "POST"
+    upgrades = re.findall(r'verb="(\w+)" url="[^"]*/(portforward|exec)[^"]*" status="(\d*)', told)
+    assert upgrades == [(verb, "portforward", "101"), (verb, "exec", "101")], told
+
+
+async def test_port_forward_for_libraries_that_speak_websocket(cluster, space, node):
+    def connect(ports):
+        url = f"{cluster.server}/api/v1/namespaces/{space}/pods/web/portforward?ports={ports}"
+        return session.ws_connect(url, protocols=["v4.channel.k8s.io"], ssl=admin_tls(cluster))
+
+    channels, body = collections.defaultdict(bytes), random.Random(1).randbytes(2**20)
+    head = b"POST /echo HTTP/1.0\r\nContent-Length: %d\r\n\r\n" % len(body)
+    async with aiohttp.ClientSession() as session:
+        async with connect(f"{node.port},{PORT}") as link:
+            for message in (b"", b"\0dropped", b"\2" + head, b"\2" + body):
+                await link.send_bytes(message)
+            async for message in link:
+                channels[message.data[0]] += message.data[1:]
+        with pytest.raises(aiohttp.WSServerHandshakeError, match="400"):
+            await connect(",".join([str(PORT)] * 129))
+    closed, served = (port.to_bytes(2, "little") for port in (node.port, PORT))
+    assert (channels[0], channels[3]) == (closed, served)
+    assert channels[1].startswith(closed + b"error forwarding port %d to pod" % node.port)
+    assert channels[2].startswith(served + b"HTTP/1.") and channels[2].endswith(body + b"served /echo\n")
 
 
 def forwarding_error(kubectl, name, port):

@@ -1,22 +1,45 @@
-"""`kubectl port-forward`: each TCP connection is a pair of SPDY streams, one for data and one for errors."""
+"""`kubectl port-forward`: each TCP connection is a pair of streams, one for data and one for errors.
+
+The API server carries kubectl's over SPDY. Client libraries use a WebSocket, and one connection for a port.
+"""
 
 import asyncio
 import contextlib
 import functools
 import re
 
-from aiohttp import web
+from aiohttp import WSMsgType, web
 
 from wagid.api import spdy
 from wagid.errors import WagidError
 from wagid.pods.view import PodView
 
 PROTOCOLS = ("portforward.k8s.io",)
+WEBSOCKET_PROTOCOLS = ("v4.channel.k8s.io",)
 DIAL_SECONDS = 30.0
+# A WebSocket message names its channel in one byte, and a port takes two channels.
+MAX_WEBSOCKET_PORTS = 128
 
 
 async def handle(request: web.Request, view: PodView) -> web.StreamResponse:
+    if request.headers.get("Upgrade", "").lower() == "websocket":
+        return await _over_websocket(request, view)
     return await spdy.serve(request, PROTOCOLS, functools.partial(_pair_streams, view))
+
+
+def _is_port(text: str) -> bool:
+    return bool(re.fullmatch("[0-9]{1,5}", text)) and 0 < int(text) < 65536
+
+
+async def _dial(view: PodView, port: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    """Raises WagidError, with the text for the error stream."""
+    try:
+        if not _is_port(port):
+            raise WagidError("that is not a port number")
+        return await asyncio.wait_for(view.dial(int(port)), DIAL_SECONDS)
+    except (WagidError, OSError) as error:
+        cause = getattr(error, "strerror", None) or str(error) or "timed out"
+        raise WagidError(f"error forwarding port {port} to pod {view.pod}: {cause}") from None
 
 
 async def _pair_streams(view: PodView, session: spdy.Session) -> None:
@@ -50,14 +73,10 @@ async def _pair_streams(view: PodView, session: spdy.Session) -> None:
 
 async def _forward(view: PodView, data: spdy.Stream, errors: spdy.Stream) -> None:
     errors.stop_reading()
-    port = data.headers.get("port", "")
     try:
-        if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
-            raise WagidError("that is not a port number")
-        reader, writer = await asyncio.wait_for(view.dial(int(port)), DIAL_SECONDS)
-    except (WagidError, OSError) as error:
-        cause = getattr(error, "strerror", None) or str(error) or "timed out"
-        await errors.write(f"error forwarding port {port} to pod {view.pod}: {cause}".encode())
+        reader, writer = await _dial(view, data.headers.get("port", ""))
+    except WagidError as error:
+        await errors.write(str(error).encode())
         return
 
     # A broken connection is just closed: any error would make kubectl drop all its other connections too.
@@ -83,3 +102,53 @@ async def _forward(view: PodView, data: spdy.Stream, errors: spdy.Stream) -> Non
             sending, receiving = group.create_task(to_pod()), group.create_task(from_pod())
             sending.add_done_callback(lambda _: receiving.cancel())
             receiving.add_done_callback(lambda _: sending.cancel())
+
+
+async def _over_websocket(request: web.Request, view: PodView) -> web.StreamResponse:
+    ports = [port for listed in request.query.getall("port", []) for port in listed.split(",")]
+    if not (0 < len(ports) <= MAX_WEBSOCKET_PORTS and all(map(_is_port, ports))):
+        raise web.HTTPBadRequest(text=f"the query must name 1 to {MAX_WEBSOCKET_PORTS} port numbers")
+    socket = web.WebSocketResponse(protocols=WEBSOCKET_PROTOCOLS, compress=False)
+    if socket.can_prepare(request).protocol is None:
+        raise web.HTTPBadRequest(text=f"unable to upgrade: this node speaks {WEBSOCKET_PROTOCOLS[0]}")
+    await socket.prepare(request)
+    readers: dict[int, asyncio.StreamReader] = {}  # By data channel.
+    writers: dict[int, asyncio.StreamWriter] = {}
+
+    async def send(channel: int, data: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # `to_pod` sees it too.
+            await socket.send_bytes(bytes([channel]) + data)
+
+    async def to_pod() -> None:
+        async for message in socket:
+            data = message.data.encode() if message.type is WSMsgType.TEXT else message.data
+            writer = writers.get(data[0]) if isinstance(data, bytes) and data else None
+            if writer and not writer.is_closing():
+                with contextlib.suppress(OSError):
+                    writer.write(data[1:])
+                    await writer.drain()
+
+    async def from_pod(channel: int, reader: asyncio.StreamReader) -> None:
+        with contextlib.suppress(OSError):
+            while chunk := await reader.read(spdy.CHUNK_BYTES):
+                await send(channel, chunk)
+
+    async def from_all() -> None:
+        await asyncio.gather(*(from_pod(*pair) for pair in readers.items()))
+
+    with contextlib.ExitStack() as connections:
+        for channel, port in zip(range(0, 2 * len(ports), 2), ports, strict=True):
+            for each in (channel, channel + 1):  # Each channel starts with its port.
+                await send(each, int(port).to_bytes(2, "little"))
+            try:
+                readers[channel], writer = await _dial(view, port)
+            except WagidError as error:
+                await send(channel + 1, str(error).encode())
+            else:
+                writers[channel] = connections.enter_context(contextlib.closing(writer))
+        async with asyncio.TaskGroup() as group:
+            sending, receiving = group.create_task(to_pod()), group.create_task(from_all())
+            sending.add_done_callback(lambda _: receiving.cancel())
+            receiving.add_done_callback(lambda _: sending.cancel())
+    await socket.close()
+    return socket
