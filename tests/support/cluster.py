@@ -175,6 +175,7 @@ class ControlPlane(Admin):
             f"--cluster-signing-key-file={self.directory}/ca.key",
             f"--service-account-private-key-file={self.directory}/tokens.key",
             f"--flex-volume-plugin-dir={self.directory}/flex",
+            "--pvclaimbinder-sync-period=1s",  # A claim that is made just after its volume may wait for this.
             "--allocate-node-cidrs",
             f"--cluster-cidr={self._pod_cidrs}",
             f"--service-cluster-ip-range={self._service_cidrs}",

@@ -1,13 +1,14 @@
 """A device plugin, a DRA driver and a CSI driver in one process. `tests.support.plugins` steers it.
 
 Its directory holds `settings.json`, which it reads afresh for each call, and `calls.jsonl`, which it writes.
-The CSI driver mounts nothing: it moves a volume's directory to the target path and back, so a node that
-deleted the target's files would really lose the data.
+With `csi="mounts"` the CSI driver mounts, and so needs root and a mount namespace. Otherwise it moves a
+volume's directory to the target path and back. Either way, deleting the target's files would lose the data.
 """
 
 import contextlib
 import json
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -146,6 +147,35 @@ class Csi:
         return {}
 
 
+class MountingCsi(Csi):
+    def NodeStageVolume(self, request):
+        (stored := HOME / "volumes" / request.volume_id).mkdir(parents=True, exist_ok=True)
+        return self._mount(stored, request.staging_target_path)
+
+    def NodeUnstageVolume(self, request):
+        return self._unmount(request.staging_target_path)
+
+    def NodePublishVolume(self, request):
+        Path(request.target_path).mkdir(exist_ok=True)
+        return self._mount(request.staging_target_path, request.target_path, request.readonly)
+
+    def NodeUnpublishVolume(self, request):
+        return self._unmount(request.target_path)
+
+    def _mount(self, source, target, read_only=False):
+        if not self._is_mounted(target):
+            subprocess.run(["mount", "-o", "bind,ro" if read_only else "bind", source, target], check=True)
+        return {}
+
+    def _unmount(self, target):
+        if self._is_mounted(target):
+            subprocess.run(["umount", target], check=True)
+        return {}
+
+    def _is_mounted(self, target):
+        return f" {target} " in Path("/proc/self/mountinfo").read_text()
+
+
 def handler(method, work):
     asked, answered = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
 
@@ -235,7 +265,8 @@ def main():
         services = [(DRA[one], "Node" if "alpha" in one else "DRAPlugin", Dra()) for one in spoken]
         servers += serve_driver(root, "DRAPlugin", name, versions, services)
     if setting("csi"):
-        servers += serve_driver(root, "CSIPlugin", name, ["1.0.0"], [(csi_pb2, "Node", Csi())])
+        driver = MountingCsi() if setting("csi") == "mounts" else Csi()
+        servers += serve_driver(root, "CSIPlugin", name, ["1.0.0"], [(csi_pb2, "Node", driver)])
     if setting("devices") and setting("through_registry"):
         services = [(deviceplugin_pb2, "DevicePlugin", Devices())]
         servers += serve_driver(root, "DevicePlugin", name, ["v1beta1"], services)

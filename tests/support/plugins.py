@@ -27,8 +27,9 @@ class Plugin:
     A fault is `hang` (before the work), `linger` (after it), `error`, `garbage` or `empty`.
     """
 
-    def __init__(self, directory, **settings):
+    def __init__(self, directory, prefix=(), **settings):
         """`directory` holds the node's `kubelet` and `cdi`."""
+        self.prefix = prefix
         self.name = settings.pop("name", None) or f"{unique('driver')}.example.com"
         self.home = directory / unique("plugin")
         self.home.mkdir()
@@ -38,7 +39,7 @@ class Plugin:
 
     def __enter__(self):
         program = Path(__file__).with_name("plugin_process.py")
-        self.process = spawn([sys.executable, "-P", program, self.home], self.home / "log")
+        self.process = spawn([*self.prefix, sys.executable, "-P", program, self.home], self.home / "log")
         return self
 
     def __exit__(self, *_):

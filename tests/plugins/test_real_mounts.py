@@ -1,0 +1,75 @@
+"""A CSI driver that mounts. It runs in the test's mount namespace, and wagid below it as under systemd."""
+
+import contextlib
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import workloads
+from tests.support.guests import c_guest
+from tests.support.node import Node, container, pod
+from tests.support.plugins import Plugin, bound_claim, state_files
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.root
+
+
+@contextlib.contextmanager
+def mount_namespace():
+    """Yields the holder's PID. Mounts made inside reach namespaces copied from it, and never the host."""
+    command = ["unshare", "--mount", "--propagation=private", "sh", "-c"]
+    script = "mount --make-rshared / && echo made && exec cat"
+    with subprocess.Popen([*command, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline() == b"made\n", "cannot make a mount namespace"
+        yield holder.pid
+
+
+def test_pods_share_a_mounted_volume_which_is_unmounted_after_the_last(scratch, cluster, namespace):
+    steps = c_guest(Path(__file__).parents[1] / "guests/steps.c")
+    with contextlib.ExitStack() as stack:
+        holder = stack.enter_context(mount_namespace())
+        enter = ["nsenter", f"--mount=/proc/{holder}/ns/mnt", f"--wd={Path.cwd()}"]
+        sandbox = [*enter, "unshare", "--mount", "--propagation=slave"]
+        node = stack.enter_context(Node(scratch, cluster, ["--allow-local-modules"], sandbox))
+        plugin = stack.enter_context(Plugin(node.directory, prefix=enter, csi="mounts"))
+        volume = bound_claim(cluster, namespace, plugin.name)
+
+        def mounted():
+            lines = Path(f"/proc/{holder}/mountinfo").read_text().splitlines()
+            return sorted(Path(line.split()[4]).name for line in lines if str(node.kubelet_dir) in line)
+
+        def start(name, port, mount=None, **claim):
+            mounts = [{"name": "data", "mountPath": "/data", **(mount or {})}]
+            used = {**volume, "persistentVolumeClaim": volume["persistentVolumeClaim"] | claim}
+            node.apply(pod(name, container(steps, port, volumeMounts=mounts), volumes=[used]), namespace)
+            node.wait(name, namespace)
+
+        def remove(name):
+            cluster.delete(f"/api/v1/namespaces/{namespace}/pods/{name}")
+            until(lambda: not node.pod(name, namespace), node.log)
+
+        start("writer", 8001)
+        assert node.request(8001, "/?write&/data/note&kept").status == 200
+        start("reader", 8002, readOnly=True)
+        start("part", 8003, {"subPath": "inner"})
+        assert node.request(8002, "/?write&/data/note&lost").status == 500
+        assert node.request(8002, "/?cat&/data/note").text == "kept"
+        assert node.request(8003, "/?write&/data/note&inner").status == 200
+        assert mounted() == ["globalmount", "mount", "mount", "mount"]
+
+        # An unmount fails while wagid or a worker holds the directory open.
+        remove("writer"), remove("part")
+        assert mounted() == ["globalmount", "mount"]
+        node.kill()
+        cluster.delete(f"/api/v1/namespaces/{namespace}/pods/reader", {"gracePeriodSeconds": 0})
+        node.start()
+        until(lambda: not state_files(node.directory), node.log)
+        assert not mounted() and not list(node.kubelet_dir.glob("pods/*"))
+
+        start("successor", 8001)
+        assert node.request(8001, "/?cat&/data/note&cat&/data/inner/note").text == "keptinner"
+        remove("successor")
+        assert not mounted() and "FailedUnmount" not in dict(workloads.events(cluster, namespace))
+        assert "cannot release" not in node.log()
+        assert (plugin.home / "volumes/vol-1/note").read_text() == "kept"
