@@ -48,6 +48,7 @@ class Site(contextlib.ExitStack):
             until(lambda node=node: "waits for the right to list and watch Nodes" in node.log(), node.log)
         for command in re.findall(r"^kubectl (create clusterrole.*)$", MANUAL, re.MULTILINE):
             self.cluster.kubectl(*command.split())
+        self.proxy_kubeconfig = self._make_proxy_credentials()
         self.client = self._start_client()
         self._start_proxy(self.nodes[0].host, "left")
         self._deploy()
@@ -59,9 +60,31 @@ class Site(contextlib.ExitStack):
         node = Node(self.directory, prefix=prefix, name=name, ip=host.ip4)
         settings = yaml.safe_load(node.config.read_text()) | {"nodeIp": [host.ip4, host.ip6], "maxPods": 250}
         settings |= {"network": "routed", "peerRoutes": True, "allowLocalModules": True}
+        del settings["addr"]
         node.config.write_text(yaml.safe_dump(settings))
         node.host = host
         return self.enter_context(node)
+
+    def _make_proxy_credentials(self):
+        settings = {
+            "apiVersion": "kubeadm.k8s.io/v1beta4",
+            "kind": "ClusterConfiguration",
+            "kubernetesVersion": "v1.34.0",
+            "certificatesDir": str(self.cluster.directory),
+            "controlPlaneEndpoint": self.cluster.server.removeprefix("https://"),
+        }
+        stored = {
+            "metadata": {"name": "kubeadm-config"},
+            "data": {"ClusterConfiguration": yaml.safe_dump(settings)},
+        }
+        self.cluster.create("/api/v1/namespaces/kube-system/configmaps", stored)
+        [recipe] = [
+            block for block in re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL) if "kubeadm" in block
+        ]
+        path = f"{Path(tool('kubeadm')).parent}:{os.environ['PATH']}"
+        variables = [f"PATH={path}", f"KUBECONFIG={self.cluster.kubeconfig}", f"HOME={self.directory}"]
+        self.lan.switch.run("env", "-i", f"--chdir={self.directory}", *variables, "sh", "-ec", recipe)
+        return self.directory / "kube-proxy.conf"
 
     def _start_client(self):
         """A host with no wagid, standing for an ordinary node."""
@@ -88,7 +111,7 @@ class Site(contextlib.ExitStack):
         command = [
             *host.prefix,
             tool("kube-proxy"),
-            f"--kubeconfig={self.cluster.user_kubeconfig('system:kube-proxy')}",
+            f"--kubeconfig={self.proxy_kubeconfig}",
             f"--hostname-override={name}",
             *documented,
             "--conntrack-max-per-core=0",
@@ -220,6 +243,17 @@ def test_kube_proxy_on_a_wagid_node_reaches_its_own_pods_and_its_peers(site):
     left = site.nodes[0].host
     site.reach_all(left, site.service["clusterIP"])
     site.reach_all(site.lan.switch, left.ip4, site.service["ports"][0]["nodePort"])
+
+
+def test_the_nodes_api_answers_through_the_api_server_and_on_both_families(site):
+    node = site.nodes[0]
+    assert "wagid_pods{" in site.cluster.kubectl("get", "--raw", f"/api/v1/nodes/{node.name}/proxy/metrics")
+    site.cluster.decide(*until(lambda: site.cluster.pending_requests(node.name)))
+    until(lambda: "the node API has a certificate" in node.log(), node.log)
+    for host in (node.host.ip4, f"[{node.host.ip6}]"):
+        assert (
+            site.cluster.kubectl(f"--server=https://{host}:{node.port}", "get", "--raw", "/healthz") == "ok"
+        )
 
 
 def test_a_rolling_update_fails_no_request(site):
