@@ -88,6 +88,14 @@ class Network:
         held |= made
         return [held[address] for address in (*plan.pod, *plan.node)]
 
+    async def unlisten(self, pod: Pod) -> None:
+        """Close the pod's sockets, so that clients are refused and do not wait. It keeps its IPs."""
+        for address in self._listeners(pod):
+            holders = self._taken.get(address.port, {})
+            if holders.pop(address, None) and not holders:
+                del self._taken[address.port]
+        self._store.remove(_name(pod.uid))
+
     async def dial(
         self, pod: Pod, port: int, host: str | None = None
     ) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -108,11 +116,7 @@ class Network:
 
     async def detach(self, pod: Pod) -> None:
         """Close the pod's sockets and free its IPs."""
-        for address in self._listeners(pod):
-            holders = self._taken.get(address.port, {})
-            if holders.pop(address, None) and not holders:
-                del self._taken[address.port]
-        self._store.remove(_name(pod.uid))
+        await self.unlisten(pod)
         self._attached.pop(pod.uid, None)
         if self._mode:
             await self._mode.detach(pod.uid)
