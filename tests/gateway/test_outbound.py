@@ -5,6 +5,7 @@ import http.server
 import socketserver
 import ssl
 import threading
+from pathlib import Path
 
 import dns.message
 import dns.rcode
@@ -12,6 +13,7 @@ import dns.rrset
 import pytest
 
 from tests.support.gateway import Rig
+from tests.support.netns import Namespace
 from tests.support.ports import free_port
 from wagid.errors import WagidError
 from wagid.gateway import policy, resolver
@@ -205,4 +207,23 @@ async def test_only_allowed_addresses_of_a_name_are_used():
     assert await resolver.resolve("mixed.test", lookup, policy.NodePolicy([], ["127.0.0.2/32"])) == [
         "127.0.0.2"
     ]
-    assert resolver.is_local(policy.address("127.0.0.1"))
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("nonlocal_bind", ["0", "1"])
+async def test_every_address_of_the_node_is_closed(nonlocal_bind):
+    """As on a bridge or a second interface. Only the decision is asked for: nothing is sent."""
+    node = policy.NodePolicy(["192.0.2.7"], [])
+    with Namespace() as host:
+        host.ip("link add one type veth peer name two")
+        host.ip("link set one up")
+        host.ip("link set two up")
+        host.add_addresses("one", "198.51.100.1/24", "198.51.100.9/24", "2001:db8::1/64")
+        with host.entered():
+            for family in ("ipv4", "ipv6"):
+                Path(f"/proc/sys/net/{family}/ip_nonlocal_bind").write_text(nonlocal_bind)
+            for own in ("198.51.100.1", "198.51.100.9", "::ffff:198.51.100.1", "2001:db8::1"):
+                with pytest.raises(resolver.Forbidden, match="an address of this node"):
+                    await resolver.resolve(own, None, node)
+            for other in ("198.51.100.2", "2001:db8::2", "203.0.113.1"):
+                assert await resolver.resolve(other, None, node) == [other]

@@ -1,17 +1,20 @@
 """Finds the addresses that a guest's outbound request may use."""
 
 import asyncio
-import contextlib
 import encodings.idna  # noqa: F401  (Loaded on first use otherwise, when a worker no longer can.)
-import errno
 import socket
+import struct
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 
 from wagid.gateway import policy
 
 # The addresses of a host name. Raises OSError.
 Lookup = Callable[[str], Awaitable[list[str]]]
+
+# rtnetlink, written out because pyroute2 is too much for a worker to import: nlmsghdr, rtmsg and one rtattr.
+_GET_ROUTE = struct.Struct("=IHH8xBB10xHH")
+_ROUTE = struct.Struct("=4xH10x7xB")
+_RTM_NEWROUTE, _RTM_GETROUTE, _NLM_F_REQUEST, _RTA_DST, _RTN_LOCAL = 24, 26, 1, 1, 2
 
 
 class Forbidden(Exception):
@@ -46,21 +49,13 @@ def _objection(node: policy.NodePolicy, target: policy.Address) -> str | None:
 
 
 def is_local(target: policy.Address) -> bool:
-    """Whether any interface of this host has the address now. Asks the kernel; sends nothing."""
-    family = socket.AF_INET if target.version == 4 else socket.AF_INET6
-    binds_anything = False
-    with contextlib.suppress(OSError):
-        binds_anything = Path(f"/proc/sys/net/ipv{target.version}/ip_nonlocal_bind").read_bytes()[:1] == b"1"
-    try:
-        probe = socket.socket(family, socket.SOCK_DGRAM)
-    except OSError as error:
-        if error.errno == errno.EAFNOSUPPORT:
-            return False
-        raise
-    with probe, contextlib.suppress(OSError):
-        if binds_anything:  # The route to a local address starts from that address.
-            probe.connect((str(target), 9))
-            return policy.address(probe.getsockname()[0]) == target
-        probe.bind((str(target), 0))
-        return True
-    return False
+    """Whether the kernel now routes the address to this host itself, on whichever interface it is."""
+    family, packed = socket.AF_INET if target.version == 4 else socket.AF_INET6, target.packed
+    size = _GET_ROUTE.size + len(packed)
+    question = _GET_ROUTE.pack(
+        size, _RTM_GETROUTE, _NLM_F_REQUEST, family, 8 * len(packed), 4 + len(packed), _RTA_DST
+    )
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
+        kernel.send(question + packed)
+        kind, route_type = _ROUTE.unpack_from(kernel.recv(8192, socket.MSG_DONTWAIT))
+    return bool(kind == _RTM_NEWROUTE and route_type == _RTN_LOCAL)  # With no route, the answer is an error.
