@@ -5,6 +5,7 @@ import importlib
 import json
 import os
 import platform
+import resource
 import shutil
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import wagid
 
 # A part is a module with `run(options, scratch) -> dict`. It is listed with whether it runs by default.
 # In the result, `checks` maps each thing that must hold to whether it did.
-PARTS = {"throughput": True, "workers": True, "fairness": True, "endurance": True}
+PARTS = dict.fromkeys(("throughput", "workers", "fairness", "endurance", "start", "scale"), True)
 
 
 def parse():
@@ -25,6 +26,9 @@ def parse():
     parser.add_argument("--case", action="append", help="Only this case of `throughput`; repeatable")
     parser.add_argument(
         "--requests", type=int, default=1_000_000, help="For `endurance` (default: a million)"
+    )
+    parser.add_argument(
+        "--pods", type=int, action="append", help="For `scale`; repeatable (default: 100 and 1,000)"
     )
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"), help="(default: %(default)s)")
     options = parser.parse_args()
@@ -49,6 +53,8 @@ def machine():
 
 def main():
     options = parse()
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.stdout.reconfigure(line_buffering=True)
     results = {"machine": machine(), "seconds": options.seconds, "rounds": options.rounds}
     print(", ".join(f"{name} {value}" for name, value in results["machine"].items()))
