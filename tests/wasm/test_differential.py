@@ -52,14 +52,20 @@ def stock():
     return run
 
 
-async def run_ours(host, control, playground):
+async def run_ours(host, control, playground, streamed):
+    """A handler's stdio is in memory. A command's, and that of `wagid invoke`, is streamed through pipes."""
     dirs = [(os.open(path, os.O_RDONLY), f"/{path.name}", False) for path in (control, playground)]
-    container = await host.container(DRIVER, dirs=dirs, env=block("B="))
+    stdin, stdout, stderr = [os.pipe() for _ in range(3)]
+    os.write(stdin[1], STDIN)
+    os.close(stdin[1])
+    stdio = (stdin[0], stdout[1], stderr[1])
+    container = await host.container(DRIVER, dirs=dirs, env=block("B="), stdio=stdio if streamed else None)
     result = await host.start(container, "", "é", env=block("A=1"), stdin=STDIN)
     container.close()
-    for fd, _, _ in dirs:
+    for fd in (*stdio, *(fd for fd, _, _ in dirs)):
         os.close(fd)
-    return result.outcome, result.stdout, result.stderr
+    with open(stdout[0], "rb") as out, open(stderr[0], "rb") as err:
+        return result.outcome, result.stdout + out.read(), result.stderr + err.read()
 
 
 def observed(calls, control):
@@ -76,10 +82,11 @@ def files(playground):
     return {path.name: path.is_file() and path.read_bytes() for path in playground.iterdir()}
 
 
+@pytest.mark.parametrize("streamed", [False, True], ids=["handler", "command"])
 @pytest.mark.parametrize(
     ("seeds", "bad"), [(range(60), 0.01), (range(100, 500), 0.25)], ids=["sane", "hostile"]
 )
-async def test_host_calls_do_what_wasmtimes_own_do(host, stock, tmp_path, seeds, bad):
+async def test_host_calls_do_what_wasmtimes_own_do(host, stock, tmp_path, seeds, bad, streamed):
     compared = 0
     for seed in seeds:
         source = Calls(random.Random(seed), bad)
@@ -87,7 +94,7 @@ async def test_host_calls_do_what_wasmtimes_own_do(host, stock, tmp_path, seeds,
         steps = [scripted.step(scripted.index_of(name), args, arena) for name, args, arena in calls]
         ours = scripted.prepare(tmp_path / f"ours-{seed}", steps)
         theirs = scripted.prepare(tmp_path / f"stock-{seed}", steps)
-        our_end, their_end = await run_ours(host, *ours), stock(theirs[0].parent, *theirs)
+        our_end, their_end = await run_ours(host, *ours, streamed), stock(theirs[0].parent, *theirs)
         our_log, their_log = list(observed(calls, ours[0])), list(observed(calls, theirs[0]))
         for mine, expected in zip(our_log, their_log, strict=False):
             assert mine == expected, f"seed {seed}"

@@ -9,7 +9,7 @@ typedef struct { uint64_t tag; uint16_t error; uint8_t type, pad[5]; uint64_t by
 _Static_assert(sizeof(Subscription) == 48 && sizeof(Event) == 32, "WASI's layout");
 
 // Ready when the time has come or, if it has one, when its entry among the host's descriptors says so.
-typedef struct { Event event; int64_t due; struct pollfd *host; } Interest;
+typedef struct { Event event; int64_t due; struct pollfd *host; bool device; } Interest;
 typedef struct { struct pollfd fds[MAX_DESCRIPTORS + 1]; int count; } HostSet;
 
 static int load(Guest *guest, uint64_t address, uint32_t index, Subscription *subscription) {
@@ -51,7 +51,7 @@ static int watch(Guest *guest, const Subscription *subscription, Interest *inter
     while (host < set->fds + set->count && host->fd != descriptor->fd) host++;
     if (host == set->fds + set->count) set->fds[set->count++] = (struct pollfd){.fd = descriptor->fd};
     host->events |= subscription->type == ON_READ ? POLLIN : POLLOUT;
-    interest->host = host, interest->due = NEVER;
+    interest->host = host, interest->due = NEVER, interest->device = descriptor->kind == DEVICE;
     return 0;
 }
 
@@ -80,7 +80,7 @@ static int poll_all(Guest *guest, const WtRaw *args, Interest *interests, uint32
     for (Interest *interest = interests; interest < interests + count; interest++) {
         short wanted = interest->event.type == ON_READ ? POLLIN : POLLOUT, seen = interest->host ? interest->host->revents : 0;
         if (interest->due > now && !(seen & (wanted | POLLHUP | POLLERR | POLLNVAL))) continue;
-        if (seen & POLLHUP) interest->event.flags = HANGUP;
+        if (interest->device && (seen & POLLHUP)) interest->event.flags = HANGUP;  // wasmtime's stdio never tells.
         if (store_event(guest, args[1].i32 + (uint64_t)ready++ * sizeof(Event), &interest->event)) return STOP;
     }
     return guest_store32(guest, args[3].i32, ready);

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "guest.h"
@@ -49,6 +50,14 @@ static int read_host(Guest *guest, const Descriptor *descriptor, uint8_t *data, 
         if (errno != EAGAIN && errno != EINTR) return from_errno();
     }
     return STOP;
+}
+
+// A buffer may reach past the end of memory: as in wasmtime, that traps only if the data does too.
+static int read_into(Guest *guest, const Descriptor *descriptor, uint32_t address, size_t *size) {
+    uint8_t *data = guest_range(guest, address, *size), spare[8192];
+    if (data) return read_host(guest, descriptor, data, size);
+    *size = MIN(*size, sizeof spare);
+    return read_host(guest, descriptor, spare, size) ?: *size ? guest_store(guest, address, spare, *size, 1) : 0;
 }
 
 static int write_host(Guest *guest, const Descriptor *descriptor, const uint8_t *data, size_t *size) {
@@ -101,6 +110,13 @@ void streams_finish(Guest *guest) {
     append(guest->run, &guest->run->output[1], note, size, 0);
 }
 
+static bool input_ended(const Guest *guest, const Descriptor *descriptor) {
+    if (descriptor->fd < 0) return guest->input_offset == guest->run->input.size;
+    int waiting = 0;
+    if (poll(&(struct pollfd){.fd = descriptor->fd, .events = POLLIN}, 1, 0) <= 0) return false;
+    return ioctl(descriptor->fd, FIONREAD, &waiting) || !waiting;
+}
+
 int wasi_fd_read(Guest *guest, WtRaw *args) {
     const Descriptor *descriptor = descriptor_find(guest, args[0].i32);
     if (!descriptor) return stock(guest, args);
@@ -110,18 +126,15 @@ int wasi_fd_read(Guest *guest, WtRaw *args) {
     if (!descriptor->readable) return E_BADF;
     const Span *input = &guest->run->input;
     // This is how wasmtime answers an empty read from a standard input that has not ended.
-    if (!buffer[1] && descriptor->kind == STDIN && (descriptor->fd >= 0 || guest->input_offset < input->size)) return E_INTR;
+    if (!buffer[1] && descriptor->kind == STDIN && !input_ended(guest, descriptor)) return E_INTR;
     size_t size = descriptor->fd < 0 ? MIN(buffer[1], input->size - guest->input_offset) : buffer[1];
-    if (size) {
-        uint8_t *data = guest_pointer(guest, buffer[0], size, 1);
-        if (!data) return STOP;
-        if (descriptor->fd < 0) {
-            memcpy(data, input->data + guest->input_offset, size);
-            guest->input_offset += size;
-        } else if ((error = read_host(guest, descriptor, data, &size))) {
-            return error;
-        }
+    if (size && descriptor->fd < 0) {
+        error = guest_store(guest, buffer[0], input->data + guest->input_offset, size, 1);
+        guest->input_offset += size;
+    } else if (size) {
+        error = read_into(guest, descriptor, buffer[0], &size);
     }
+    if (error) return error;
     return guest_store32(guest, args[3].i32, size);
 }
 
