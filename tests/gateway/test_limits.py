@@ -159,3 +159,17 @@ def test_idle_connections_make_room_for_new_ones(probe, caplog):
             assert site.request().status == 200
             assert select.select([first, second], [], [], 60)[0][0].recv(1) == b""
         warned(caplog, "maxConnections")
+
+
+def test_a_full_route_does_not_hold_up_another_of_the_same_module(rig):
+    site = rig.site("/hog", "/hello")
+    with contextlib.ExitStack() as stack:
+
+        def full():
+            stack.enter_context(site.connect()).sendall(message("/hog?sleep&600000"))
+            usage = rig.usage(site.guest)
+            return usage and usage.queued == 4 and usage.memory_bytes >= 64 * rig.module.initial_memory
+
+        assert any(full() for _ in range(500))
+        assert site.request("/hog").status == 503
+        assert site.request("/hello").status == 200

@@ -243,3 +243,14 @@ def test_a_cpu_limit_holds_across_workers(rig):
     with ThreadPoolExecutor(8) as pool:
         assert {answer.status for answer in pool.map(site.request, ["/?spin"] * 8)} <= {503, 504}
     assert 0 < rig.usage(site.guest).cpu_seconds < 0.25 * (time.monotonic() - began) + 0.25
+
+
+def test_a_worker_lets_go_of_a_module_with_its_last_guest(probe):
+    with Rig(probe) as rig:
+        site, (pid,) = rig.site(), rig.gateway.worker_pids()
+        assert site.request().status == 200
+        maps = Path(f"/proc/{pid}/maps")
+        assert str(probe.path) in maps.read_text()
+        rig.run(rig.gateway.remove(site.name))
+        rig.run(rig.gateway.retire(site.guest.id, 1))
+        until(lambda: str(probe.path) not in maps.read_text(), "the module to be unmapped")

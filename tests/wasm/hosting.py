@@ -45,8 +45,10 @@ class Host:
         with compiled.path.open("rb") as code:
             return self.runner.container(self.runner.load(compiled, code.fileno()), **options)
 
-    def start(self, container, *words, entry=b"_start", env=b"", stdin=b""):
-        return asyncio.create_task(self.runner.run(container, entry, block("guest", *words), env, stdin))
+    def start(self, container, *words, entry=b"_start", env=b"", stdin=b"", queue=0):
+        return asyncio.create_task(
+            self.runner.run(container, entry, block("guest", *words), env, stdin, queue)
+        )
 
     async def run(self, *words, module=None, **options):
         container = await self.container(module, **options)

@@ -3,6 +3,7 @@ import codecs
 import contextlib
 import os
 import stat
+import weakref
 from pathlib import Path
 
 import pytest
@@ -168,6 +169,7 @@ async def test_containers_share_one_loaded_module(host):
     compiled = await host.compile(EXAMPLES / "hello-wat/hello.wat")
     with compiled.path.open("rb") as code:
         container = host.runner.container(host.runner.load(compiled, code.fileno()))
-        assert host.runner.loaded(compiled.digest) is host.runner.load(compiled, code.fileno())
+        module = weakref.ref(host.runner.load(compiled, code.fileno()))
+    assert module() is not None
     del container
-    assert host.runner.loaded(compiled.digest) is None
+    assert module() is None

@@ -4,6 +4,7 @@ import wasmtime
 from tests.support.guests import EXAMPLES, go_guest
 from tests.wasm.hosting import until
 from wagid.wasm import binary, metering
+from wagid.wasm.errors import BadModule
 
 # Each has the bytes of `memory.grow` among its immediates, or a shape that could throw a reader off.
 DECOYS = [
@@ -32,7 +33,7 @@ def test_only_real_grows_are_replaced(decoy):
         return reader.sized()
 
     result = metering.meter(module("memory.grow"))
-    assert result[1:] == (2 * 65536, True, True, False)
+    assert result[1:] == (2 * 65536, 1, True, True, False)
     assert first_body(result.module) == first_body(module("call 1", "(func)"))
 
 
@@ -42,8 +43,9 @@ def test_a_go_module_is_still_valid_afterwards():
     wasmtime.Module.validate(wasmtime.Engine(), result.module)
 
 
-async def test_a_module_that_cannot_be_followed_is_charged_its_whole_limit(host):
-    text = '(module (type (struct)) (memory 1) (func (export "_start") (loop (br 0))))'
+@pytest.mark.parametrize("other_heap", ["(type (struct))", "(tag)", "(memory 1 2)"])
+async def test_a_module_that_cannot_be_followed_is_charged_its_whole_limit(host, other_heap):
+    text = f'(module {other_heap} (memory 1) (func (export "_start") (loop (br 0))))'
     assert not (await host.compile(text)).metered
     container = await host.container(text, instance_memory=2**24)
     run = host.start(container)
@@ -58,3 +60,25 @@ async def test_the_heap_of_collected_objects_is_capped_too(host):
         await host.run(module=text.format(size), instance_memory=2**24) for size in (2**20, 2**26)
     ]
     assert (small.exit_code, large.exit_code) == (0, 134)
+
+
+@pytest.mark.parametrize("other_heap", ["(type (struct))", "(tag)", "(memory 1 2)"])
+async def test_heaps_split_the_limit(host, other_heap):
+    text = f"""(module (import "wasi_snapshot_preview1" "proc_exit" (func $exit (param i32)))
+      {other_heap} (memory $own (export "memory") 1)
+      (func (export "_start")
+        (loop (br_if 0 (i32.gt_s (memory.grow $own (i32.const 1)) (i32.const 0))))
+        (call $exit (memory.size $own))))"""
+    assert (await host.run(module=text, instance_memory=64 * 65536)).code == 32
+
+
+async def test_wasi_uses_the_exported_one_of_several_memories(host):
+    text = """(module
+      (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+      (memory $other 1) (memory $own (export "memory") 1)
+      (data (memory $own) (i32.const 0) "\\08\\00\\00\\00\\02") (data (memory $other) (i32.const 0) "hi")
+      (func (export "_start") (memory.copy $own $other (i32.const 8) (i32.const 0) (i32.const 2))
+        (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 16)))))"""
+    assert (await host.run(module=text)).stdout == b"hi"
+    with pytest.raises(BadModule, match="9 memories, and the limit is 8"):
+        await host.compile(f"(module {'(memory 1)' * 9})")

@@ -1,7 +1,9 @@
 """What a guest is given, and the ways it can end."""
 
 import asyncio
+import fcntl
 import os
+import signal
 import struct
 
 import pytest
@@ -136,14 +138,26 @@ async def test_one_guest_cannot_take_all_the_descriptors(host, tmp_path):
     assert 100 < int(result.stdout.partition(b":")[0]) <= 1024
 
 
-async def test_a_guest_stuck_in_a_file_call_is_answered_at_its_deadline(host, tmp_path):
+@pytest.mark.parametrize(("name", "mode"), [("fifo", "r"), ("fifo", "wc"), ("link", "r")])
+async def test_a_fifo_in_a_volume_is_refused_not_waited_for(host, tmp_path, name, mode):
     os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "link").symlink_to("fifo")
+    directory = os.open(tmp_path, os.O_RDONLY)
+    result = await host.run("open", f"/d/{name}", mode, dirs=[(directory, "/d", False)])
+    os.close(directory)
+    assert result.stdout == b"open: No such device or address\n"
+
+
+async def test_a_guest_stuck_in_a_file_call_is_answered_at_its_deadline(host, tmp_path):
     directory = os.open(tmp_path, os.O_RDONLY)
     container = await host.container(dirs=[(directory, "/d", True)], timeout=1)
-    assert (await host.start(container, "open", "/d/fifo", "r", "spin")).outcome == Outcome.TIMEOUT
-    writer = os.open(tmp_path / "fifo", os.O_RDWR)
+    with (tmp_path / "leased").open("w") as leased:  # Whoever else opens it waits until it is closed.
+        fcntl.fcntl(leased, fcntl.F_SETSIG, signal.SIGURG)  # Which is ignored, unlike SIGIO.
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        result = await host.start(container, "open", "/d/leased", "r", "spin")
+        assert (result.outcome, result.detail) == (Outcome.TIMEOUT, "stuck in a file operation")
     await until(lambda: container.usage()[3] == 0)
-    os.close(writer), os.close(directory)
+    os.close(directory)
 
 
 async def test_wasi_unstable_has_its_own_layouts(host, tmp_path):

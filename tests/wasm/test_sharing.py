@@ -1,12 +1,11 @@
 """Queues, threads, memory and CPU time, shared among containers and among workers."""
 
 import asyncio
-import os
 import time
 from pathlib import Path
 
 from tests.wasm.hosting import MIB, until
-from wagid.wasm import ledger
+from wagid.wasm.ledger import Ledger
 from wagid.wasm.runner import Outcome
 
 FOREVER = ("sleep", 1_000_000)
@@ -34,6 +33,26 @@ async def test_several_greedy_containers_leave_a_thread_for_a_new_one(make_host)
     runs = [host.start(container, *FOREVER) for container in greedy * 16]
     await until(lambda: sum(map(running, greedy)) == 12)
     assert (await host.run("exit", 0)).outcome == Outcome.OK
+    assert not any(run.done() for run in runs)
+
+
+async def test_greedy_routes_leave_threads_for_a_containers_other_routes(host):
+    container = await host.container(max_running=4, max_queue=8, timeout=None)
+    greedy = [container.add_queue() for _ in range(3)]
+    runs = [host.start(container, *FOREVER, queue=queue) for queue in greedy * 8]
+    await until(lambda: running(container) == 6)
+    assert (await host.start(container, "exit", 5)).code == 5
+    assert not any(run.done() for run in runs)
+
+
+async def test_a_greedy_route_leaves_memory_for_a_containers_other_routes(host):
+    container = await host.container(memory_limit=MIB, timeout=None)
+    greedy = container.add_queue()
+    runs = [host.start(container, *FOREVER, queue=greedy) for _ in range(32)]
+    await until(lambda: running(container) > 1)
+    for _ in range(20):
+        assert (await host.start(container, "exit", 5)).code == 5
+    assert container.usage()[2] > 0
     assert not any(run.done() for run in runs)
 
 
@@ -78,17 +97,17 @@ async def test_the_budget_bounds_all_containers(make_host):
 
 
 async def test_a_limit_holds_across_workers_and_outlives_none(make_host):
-    shared = ledger.create(2)
-    one, two = (make_host(ledger=(shared, index, 2)) for index in range(2))
-    limit = {"memory_limit": 32 * MIB, "ledger_row": 7}
+    ledger = Ledger(2)
+    one, two = (make_host(ledger=(ledger.fd, ledger.worker_seat(index))) for index in range(2))
+    limit = {"memory_limit": 32 * MIB, "ledger_row": ledger.hold("a")}
     holder = await one.container(timeout=None, **limit)
     holding = one.start(holder, "alloc", 20, *FOREVER)
     await until(lambda: holder.usage()[1] > 20 * MIB)
     assert (await two.run("alloc", 20, timeout=0.3, **limit)).outcome == Outcome.BUSY
-    make_host(ledger=(shared, 0, 2))  # As if the first had died and been replaced.
+    ledger.clear_worker(0)  # As if it had died.
     assert (await two.run("alloc", 20, **limit)).outcome == Outcome.OK
     assert not holding.done()
-    os.close(shared)
+    ledger.close()
 
 
 async def test_a_module_too_large_for_its_limit_says_so(host):

@@ -49,7 +49,7 @@ class GatewaySettings(Settings):
     memory_budget: Size = Field(
         default_factory=_most_of_memory,
         ge=65536,
-        description="Memory of all running instances together (default: three quarters of the host's)",
+        description="Memory of all handlers and commands together (default: three quarters of the host's)",
     )
     max_request_body: Size = Field(64 << 20, description="Largest request body; larger ones get 413")
     max_response_body: Size = Field(
@@ -68,7 +68,7 @@ class GatewaySettings(Settings):
         1 << 10, ge=1, description="Bytes a second below which an upload or a download counts as stalled"
     )
     max_queue: int = Field(
-        1024, ge=1, description="Requests that may wait for one container in each worker; more get 503"
+        1024, ge=1, description="Requests that may wait for one route in each worker; more get 503"
     )
     max_connections: int = Field(
         16384, ge=1, description="Connections of each worker; further ones wait to be accepted"

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from wagid.gateway import cgi, child, hosted
 from wagid.gateway.limits import Buffers, Limits
 from wagid.model import Json
+from wagid.wasm.ledger import Seat
 from wagid.wasm.runner import Container, Outcome, Runner
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 _REASONS: dict[int, str] = {
     Outcome.OK: "Completed",
     Outcome.OUT_OF_MEMORY: "OOMKilled",
+    Outcome.BUSY: "OOMKilled",
     Outcome.TIMEOUT: "DeadlineExceeded",
     Outcome.ERROR: "StartError",
 }
@@ -28,9 +30,18 @@ class Command:
         spec, limits = message["guest"], Limits(**message["limits"])
         client = _client(spec["outbound"], limits, self._tell)
         child.drop_privileges(limits.user)
-        runner = Runner(memory_budget=limits.memory_budget, threads=1)
+        runner = Runner(
+            memory_budget=limits.memory_budget, threads=1, ledger=(fds[3], Seat(*message["seat"]))
+        )
         container = hosted.container(
-            runner, spec, fds[3:], limits, timeout=spec["timeout"], stdio=tuple(fds[:3]), outbound=client
+            runner,
+            spec,
+            fds[4:],
+            limits,
+            timeout=spec["timeout"],
+            stdio=tuple(fds[:3]),
+            outbound=client,
+            ledger_row=message["row"],
         )
         self._process.operations = {"usage": lambda message, fds: _usage(container)}
         self._process.channel.send({"op": "started"})

@@ -11,6 +11,7 @@ from wagid.gateway.channel import close_all
 from wagid.gateway.process import Gone, Process, ending
 from wagid.gateway.specs import Exit, Guest
 from wagid.model import Json, Stream, Usage
+from wagid.wasm.ledger import Ledger
 
 Write = Callable[[Stream, bytes], Awaitable[None]]
 _COULD_NOT_START = 128
@@ -19,8 +20,9 @@ _COULD_NOT_START = 128
 class Command:
     """One run. `usage` is as of the last `measure`, or of the end."""
 
-    def __init__(self, guest: Guest, on_start: Callable[[], None] | None) -> None:
+    def __init__(self, guest: Guest, ledger: Ledger, on_start: Callable[[], None] | None) -> None:
         self.guest = guest
+        self._ledger = ledger
         self.usage = Usage()
         self._on_start = on_start
         self._process: Process | None = None
@@ -58,12 +60,26 @@ class Command:
                 fds.insert(number, write_end if number else read_end)
                 pipes.append(_Pipe(read_end if number else write_end))
                 stack.callback(pipes[-1].close)
+            fds.insert(3, os.dup(self._ledger.fd))
+            message = {**message, **self._sign_in(stack), "op": "run", "guest": handover.describe(self.guest)}
             self._process = Process("wagid.gateway.command_worker", self._on_report)
-            return pipes, self._process.call(
-                {**message, "op": "run", "guest": handover.describe(self.guest)}, fds
-            )
+            return pipes, self._process.call(message, fds)
         finally:
             close_all(fds)
+
+    def _sign_in(self, stack: contextlib.ExitStack) -> Json:
+        """Take a place in the ledger, and give it up once the process can no longer write to it."""
+        row = self._ledger.hold(self.guest.id)
+        stack.callback(self._after_end, lambda: self._ledger.release(self.guest.id))
+        seat = self._ledger.command_seat()
+        stack.callback(self._after_end, lambda: self._ledger.clear_command(seat, self.guest.id))
+        return {"row": row, "seat": seat}
+
+    def _after_end(self, callback: Callable[[], None]) -> None:
+        if self._process is None:
+            callback()
+        else:
+            self._process.after_end(callback)
 
     async def _end(self, answer: asyncio.Future[Json]) -> Exit:
         assert self._process is not None

@@ -181,9 +181,9 @@ class Connection(Wire):
         else:
             argv = cgi.arguments(path, query, route.template, route.args)
         env = cgi.environment(self._standing, self._method, path, query, self._rest, len(body))
-        self.run = guest.container.submit(self._finished, route.entry, argv, env, body)
+        self.run = guest.container.submit(self._finished, route.entry, argv, env, body, route.queue)
         if not self.run:
-            self._fail(503, "the container's queue is full (maxQueue), or it has stopped")
+            self._fail(503, "the route's queue is full (maxQueue), or its container has stopped")
 
     def _finished(self, outcome: int, code: int, stdout: bytes, stderr: bytes, detail: str) -> None:
         self.run = 0

@@ -12,7 +12,7 @@ from wagid.errors import WagidError
 from wagid.gateway.channel import close_all
 from wagid.gateway.process import Gone, Process, ending
 from wagid.model import Json, Usage
-from wagid.wasm import ledger
+from wagid.wasm.ledger import Ledger
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +36,14 @@ class Crew:
     def __init__(
         self,
         limits: Json,
+        ledger: Ledger,
         on_report: Callable[[Json, bytes], None],
         on_join: Callable[[Member], None],
         on_leave: Callable[[Member], Awaitable[None]],
     ) -> None:
         self.size: int = limits["workers"]
         self._limits = limits
+        self._ledger = ledger
         self._on_report = on_report
         self._on_join = on_join
         self._on_leave = on_leave
@@ -61,7 +63,7 @@ class Crew:
         return self._members.values()
 
     async def start(self) -> None:
-        self._shared = [ledger.create(self.size), os.memfd_create("wagid-loads")]
+        self._shared = [os.dup(self._ledger.fd), os.memfd_create("wagid-loads")]
         os.ftruncate(self._shared[1], 4 * self.size)
         try:
             await asyncio.gather(*(self._hire(index) for index in range(self.size)))
@@ -113,7 +115,8 @@ class Crew:
 
     def _hire(self, index: int) -> asyncio.Future[Json]:
         member = self._members[index] = Member(self._on_report)
-        started = member.call({"op": "start", "index": index, "limits": self._limits}, self._shared)
+        seat = self._ledger.worker_seat(index)
+        started = member.call({"op": "start", "seat": seat, "limits": self._limits}, self._shared)
         self._on_join(member)
         self._joined.set()
         return started
@@ -126,6 +129,7 @@ class Crew:
             if self.stopping:
                 return
             log.error("gateway worker %d %s; starting another", member.pid, ending(code))
+            self._ledger.clear_worker(index)
             await self._on_leave(member)
             if time.monotonic() - since > _STABLE_AFTER:
                 backoff.reset()

@@ -51,6 +51,7 @@ class Hosted:
         self.errors = 0
         self.latency = 0.0
         self.latency_counts = [0] * len(LATENCY_BOUNDS)
+        self._queues: dict[str, int] = {}  # By route.
         self._reported: list[Any] | None = None
         self._released: asyncio.Event | None = None
 
@@ -60,6 +61,12 @@ class Hosted:
         self.stderr = Throttle(limits.stderr_rate, sink)
         self._notes = Throttle(limits.stderr_rate, sink)  # Apart, so that a noisy guest cannot hide them.
         self.container = make(self)
+
+    def queue(self, route: str) -> int:
+        """Each route waits in a queue of its own, so that it cannot hold up the guest's other routes."""
+        if route not in self._queues:
+            self._queues[route] = self.container.add_queue() if self._queues else 0
+        return self._queues[route]
 
     def note(self, text: str, route: str = "") -> None:
         """Say in the guest's log what the server did."""

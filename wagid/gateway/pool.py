@@ -20,7 +20,8 @@ from wagid.gateway.specs import Exit, Guest, Handler, Tls
 from wagid.gateway.tls import server_context
 from wagid.host import users
 from wagid.model import LATENCY_BOUNDS, Json, Usage
-from wagid.wasm import cache, ledger
+from wagid.wasm import cache
+from wagid.wasm.ledger import Ledger
 
 log = logging.getLogger(__name__)
 access_log = logging.getLogger("wagid.access")
@@ -64,13 +65,13 @@ class Gateway:
         user = (who.uid, who.gid) if (who := identity()) else None
         limits = Limits(**given, dns_servers=servers, node_ips=list(node_ips), user=user)
         self._limits = dataclasses.asdict(limits)
-        self._crew = Crew(self._limits, self._on_report, self._on_join, self._on_leave)
+        self._ledger = Ledger(limits.workers)
+        self._crew = Crew(self._limits, self._ledger, self._on_report, self._on_join, self._on_leave)
         self._guests: dict[str, _Known] = {}
         self._sites: dict[str, _Site] = {}
         self._commands: set[Command] = set()
+        self._repairing = asyncio.Lock()
         self._past: dict[str, Usage] = {}  # What each guest used in workers and commands that have ended.
-        self._free_rows: list[int] = []
-        self._new_rows = iter(range(1, ledger.ROWS))
 
     async def start(self) -> None:
         await self._crew.start()
@@ -92,6 +93,7 @@ class Gateway:
             while self._guests:
                 close_all(self._guests.popitem()[1].fds)
             await self._crew.stop()
+            self._ledger.close()
 
     def worker_pids(self) -> list[int]:
         return [member.pid for member in self._crew.members]
@@ -153,7 +155,7 @@ class Gateway:
         on_start: Callable[[], None] | None = None,
     ) -> Exit:
         """Run the guest once, in a process of its own. Cancelling kills it. `retire` frees its usage."""
-        command = Command(guest, on_start)
+        command = Command(guest, self._ledger, on_start)
         self._commands.add(command)
         past = self._past.setdefault(guest.id, Usage())
         try:
@@ -217,12 +219,14 @@ class Gateway:
             fds = await handover.descriptors(guest)
             if guest.id in self._guests:
                 close_all(fds)
-            elif row := self._free_rows.pop() if self._free_rows else next(self._new_rows, 0):
-                self._guests[guest.id] = _Known(guest, fds, row, handover.stamp(fds[0]))
-                self._past.setdefault(guest.id, Usage())
-            else:
+                continue
+            try:
+                row = self._ledger.hold(guest.id)
+            except WagidError:
                 close_all(fds)
-                raise WagidError(f"the gateway serves at most {ledger.ROWS - 1} containers")
+                raise
+            self._guests[guest.id] = _Known(guest, fds, row, handover.stamp(fds[0]))
+            self._past.setdefault(guest.id, Usage())
         return known
 
     def _begin_retiring(self, known: _Known, grace: float) -> asyncio.Task[None]:
@@ -237,7 +241,7 @@ class Gateway:
                     member.usage.pop(known.guest.id, None)
                 self._past.pop(known.guest.id, None)
                 close_all(known.fds)
-                self._free_rows.insert(0, known.row)
+                self._ledger.release(known.guest.id)
 
         known.retiring = known.retiring or asyncio.create_task(finish())
         return known.retiring
@@ -263,7 +267,11 @@ class Gateway:
             if name in self._past:
                 _add(self._past[name], dataclasses.replace(usage, memory_bytes=0, queued=0))
         member.usage.clear()
-        # A worker dies when the file of code that it has mapped is cut short, and so would the next.
+        async with self._repairing:  # Damaged code ends all workers at once.
+            await self._repair()
+
+    async def _repair(self) -> None:
+        """A worker dies when the file of code that it has mapped is cut short, and so would the next."""
         for known in list(self._guests.values()):
             if not known.retiring and handover.stamp(known.fds[0]) != known.stamp:
                 try:

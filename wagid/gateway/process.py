@@ -77,6 +77,12 @@ class Process:
         """Wait for the process's end. The result is its exit code, or minus the signal that killed it."""
         return await asyncio.shield(self._ended)
 
+    def after_end(self, callback: Callable[[], None]) -> None:
+        if self._ended.done():
+            callback()
+        else:
+            self._ended.add_done_callback(lambda _: callback())
+
     def _on_message(self, message: Json, payload: bytes, fds: list[int]) -> None:
         if "answers" not in message:
             self._on_report(message, payload)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from wagid.errors import WagidError
 
 HEALTH = "/healthz"
+MAX_DECLARED = 1024  # Each request is matched against the routes one by one.
 _WILDCARD = "/..."
 
 
@@ -58,4 +59,6 @@ def declared(parent: str, output: bytes) -> list[tuple[str, str]]:
                 found.append((join(parent, child), export))
             case _:
                 raise WagidError(f"line {number} of _routes is {line[:80]!r}; expected `SUB-ROUTE EXPORT`")
+    if len(found) > MAX_DECLARED:
+        raise WagidError(f"_routes printed {len(found)} routes, and the limit is {MAX_DECLARED}")
     return found[::-1]

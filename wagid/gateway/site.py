@@ -16,12 +16,24 @@ from wagid.model import Json
 class Route:
     """One handler. `guest` is None if the guest has been retired."""
 
-    __slots__ = ("args", "entry", "guest", "name", "pass_authorization", "plain", "reply", "template", "text")
+    __slots__ = (
+        "args",
+        "entry",
+        "guest",
+        "name",
+        "pass_authorization",
+        "plain",
+        "queue",
+        "reply",
+        "template",
+        "text",
+    )
 
     def __init__(self, spec: Json, guest: Hosted | None) -> None:
         self.name: str = spec["route"]
         self.text = cgi.encode(self.name)
         self.guest = guest
+        self.queue = guest.queue(self.name) if guest else 0
         self.entry = cgi.encode(spec["entrypoint"])
         self.template = None if spec["argv_template"] is None else cgi.encode(spec["argv_template"])
         self.args = [cgi.encode(word) for word in spec["args"]]

@@ -15,6 +15,7 @@ from wagid.gateway.reports import Reports
 from wagid.gateway.server import Server
 from wagid.gateway.site import Site
 from wagid.model import Json
+from wagid.wasm.ledger import Seat
 from wagid.wasm.runner import Container, Runner
 
 _MAX_ROUTES_OUTPUT = 1 << 20
@@ -29,10 +30,9 @@ class Worker:
         self._clients = Clients(limits, buffers)
         child.drop_privileges(limits.user)
         ledger, loads = fds
-        self._runner = Runner(
-            memory_budget=limits.memory_budget, ledger=(os.dup(ledger), message["index"], limits.workers)
-        )
-        self._loads = Loads(loads, message["index"])
+        seat = Seat(*message["seat"])
+        self._runner = Runner(memory_budget=limits.memory_budget, ledger=(ledger, seat))
+        self._loads = Loads(loads, seat.own)
         self._reports = Reports(process.channel)
         self._server = Server(limits, self._runner, self._reports, buffers)
         self._guests: dict[str, Hosted] = {}

@@ -12,9 +12,11 @@ def validate(binary: bytes, /) -> None: ...
 def compile(binary: bytes, parallel: bool, /) -> tuple[bytes, set[bytes]]:
     """Native code, and the names of the functions that can be entrypoints."""
 
+def atomic_add(cell: memoryview, change: int, /) -> None: ...
+
 class Runner:
     def __new__(
-        cls, budget: int, threads: int, ledger: int, rows: int, own: int, workers: int, /
+        cls, budget: int, threads: int, ledger: int, rows: int, cells: int, own: int, tab: int, /
     ) -> Runner: ...
     def fileno(self) -> int:
         """Readable when `dispatch` has something to do."""
@@ -33,7 +35,15 @@ class Runner:
 
 class Module:
     def __new__(
-        cls, runner: Runner, fd: int, initial_memory: int, metered: bool, grows: bool, dense: bool, /
+        cls,
+        runner: Runner,
+        fd: int,
+        initial_memory: int,
+        heaps: int,
+        metered: bool,
+        grows: bool,
+        dense: bool,
+        /,
     ) -> Module: ...
 
 class Container:
@@ -64,6 +74,7 @@ class Container:
         argv: bytes,
         env: bytes,
         stdin: bytes,
+        queue: int,
         /,
     ) -> int:
         """Queues a run and returns its id, or 0 if the queue is full or the container closed.
@@ -71,6 +82,8 @@ class Container:
         `argv` and `env` are NUL-terminated strings, joined. Unless the id is 0, the loop later calls
         `done(outcome, code, stdout, stderr, detail)` exactly once.
         """
+    def add_queue(self) -> int:
+        """The number of a new queue, for another route. A container starts with queue 0."""
     def usage(self) -> tuple[float, int, int, int]:
         """CPU seconds, bytes of memory, queued runs and live runs, in this process."""
     def close(self) -> None:

@@ -30,7 +30,7 @@ from wagid.wasm.compilers import Compilers, Launcher
 log = logging.getLogger(__name__)
 
 # Raise it whenever the engine's settings or metering.py change what is compiled.
-FORMAT = 1
+FORMAT = 2
 # An unused entry is kept this long after it was last asked for: a pod may be about to start from it.
 GRACE_SECONDS = 600
 _DIGEST = re.compile(r"sha(256|384|512):[0-9a-f]{64,128}")

@@ -14,6 +14,7 @@ class Compiled:
     exports: frozenset[str]  # The functions that can be entrypoints: those without parameters.
     source: Path = Path()  # What it was compiled from.
     initial_memory: int = 0
+    heaps: int = 1  # Its memories, and the heap of collected objects if it has one. They split its limit.
     metered: bool = False  # Its memory is known at all times. If not, it is charged its whole limit.
     grows: bool = False  # It has the hook that metering.py adds.
     dense: bool = False  # It is likely to touch most of its memory on every run.

@@ -17,6 +17,7 @@ from wagid.wasm import _native, metering
 
 # Below this, starting threads costs more than they save.
 PARALLEL_BYTES = 256 * 2**10
+MAX_HEAPS = 8  # Each takes 4 GiB of a worker's address space.
 OFFERED = "wagid offers wasi_snapshot_preview1, wasi_unstable and wasi_experimental_http"
 COMPONENT = (
     "this is a WebAssembly component (WASI 0.2), and wagid runs core modules: build it for wasm32-wasip1"
@@ -61,6 +62,8 @@ def _one_line(error: Exception) -> str:
 def build(source: bytes) -> tuple[bytes, dict[str, object]]:
     """Native code, and the facts about it that `Compiled` holds."""
     facts = metering.meter(to_binary(source))._asdict()
+    if facts["heaps"] > MAX_HEAPS:
+        raise Rejected(f"the module has {facts['heaps']} memories, and the limit is {MAX_HEAPS}")
     module = facts.pop("module")
     try:
         code, entrypoints = _native.compile(module, len(module) > PARALLEL_BYTES)

@@ -1,15 +1,84 @@
-"""Shared memory in which workers count guests' memory and CPU time, so that limits hold across them.
+"""Shared memory in which processes count guests' memory and CPU time, so that limits hold across them.
 
-Row 0 is the node's, and each container may have one of the others. native/accounts.c keeps them.
+Row 0 is the node's, and each container has one of the others. A row holds the CPU debt, a cell for each
+worker and one that all commands share. Each command also has a row as its tab, which says what to take out of
+the shared cells if it is killed. native/accounts.c keeps the counts; this is the control process's side.
 """
 
+import mmap
 import os
+from collections import deque
+from typing import NamedTuple
 
-ROWS = 16384
+from wagid.errors import WagidError
+from wagid.wasm import _native
+
+ROWS = 32768
 
 
-def create(workers: int) -> int:
-    """The descriptor of a new ledger, to be given to each of the workers."""
-    descriptor = os.memfd_create("wagid-ledger")
-    os.ftruncate(descriptor, ROWS * (1 + workers) * 8)
-    return descriptor
+class Seat(NamedTuple):
+    """A process's place in the ledger."""
+
+    cells: int
+    own: int
+    tab: int = 0
+
+
+class Ledger:
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._width = workers + 2
+        self.fd = os.memfd_create("wagid-ledger")
+        os.ftruncate(self.fd, ROWS * self._width * 8)
+        self._table = memoryview(mmap.mmap(self.fd, 0)).cast("q")
+        self._rows: dict[str, tuple[int, int]] = {}  # By container: its row, and how many use it.
+        self._free: deque[int] = deque()
+        self._made = 1
+
+    def close(self) -> None:
+        if self.fd >= 0:
+            os.close(self.fd)
+        self.fd = -1
+
+    def hold(self, container: str) -> int:
+        """The container's row, which is its own until each `hold` has had its `release`."""
+        row, holds = self._rows.get(container) or (self._new_row(), 0)
+        self._rows[container] = row, holds + 1
+        return row
+
+    def release(self, container: str) -> None:
+        row, holds = self._rows.pop(container)
+        if holds > 1:
+            self._rows[container] = row, holds - 1
+        else:
+            self._free.append(row)
+
+    def worker_seat(self, index: int) -> Seat:
+        return Seat(self._workers + 1, index)
+
+    def clear_worker(self, index: int) -> None:
+        """Free what a worker held when it ended."""
+        for row in range(self._made):
+            self._table[row * self._width + 1 + index] = 0
+
+    def command_seat(self) -> Seat:
+        return Seat(self._workers + 1, self._workers, self._new_row())
+
+    def clear_command(self, seat: Seat, container: str) -> None:
+        """Free the seat of a command whose process has ended, and what it held."""
+        for place, row in enumerate((0, self._rows[container][0])):
+            owed, cell = seat.tab * self._width + place, row * self._width + 1 + seat.own
+            _native.atomic_add(self._table[cell : cell + 1], -self._table[owed])
+            self._table[owed] = 0
+        self._free.append(seat.tab)
+
+    def _new_row(self) -> int:
+        if self._made < ROWS:  # Reuse comes last: a cancelled run may not yet have freed what it held.
+            self._made += 1
+            return self._made - 1
+        if not self._free:
+            raise WagidError(f"a node runs at most {ROWS - 1} containers and commands")
+        row = self._free.popleft()
+        for cell in range(row * self._width, (row + 1) * self._width):
+            self._table[cell] = 0
+        return row

@@ -19,6 +19,7 @@ from wagid.wasm.binary import (
     IMPORT,
     MEMORY,
     START,
+    TAG,
     TYPE,
     Reader,
     number,
@@ -34,7 +35,8 @@ _MAY_GROW = re.compile(rb"\x40[\x00\x80]")
 
 class Metered(NamedTuple):
     module: bytes
-    initial_memory: int
+    initial_memory: int  # The least limit within which it starts.
+    heaps: int
     metered: bool
     grows: bool
     dense: bool
@@ -44,12 +46,16 @@ def meter(module: bytes) -> Metered:
     """`module` must be valid. One that cannot be followed is returned as it is, marked as not metered."""
     sections = list(binary.sections(module))
     known = {kind: content for kind, content in sections if kind}
-    initial = _initial_memory(known)
+    memories, objects = _memories(known), _has_objects(known)
+    heaps = max(1, len(memories) + objects)
+    initial = heaps * max(memories, default=0)
+    unmetered = Metered(module, initial, heaps, metered=False, grows=False, dense=False)
+    if objects or len(memories) > 1:
+        return unmetered
     try:
-        _check_types(known)
         grows = _rewrite(known)
     except binary.Unfamiliar:
-        return Metered(module, initial, metered=False, grows=False, dense=False)
+        return unmetered
     data = len(known.get(DATA, b""))
     dense = data >= DENSE_DATA and initial <= 32 * data
     if grows:
@@ -59,28 +65,31 @@ def meter(module: bytes) -> Metered:
             (0, content) for kind, content in sections if not kind and Reader(content).sized() == b"name"
         ]
         module = binary.HEADER + b"".join(bytes([kind]) + sized(content) for kind, content in ordered)
-    return Metered(module, initial, metered=True, grows=grows, dense=dense)
+    return Metered(module, initial, heaps, metered=True, grows=grows, dense=dense)
 
 
 def _count(known: dict[int, bytes], kind: int) -> int:
     return Reader(known[kind]).number() if kind in known else 0
 
 
-def _initial_memory(known: dict[int, bytes]) -> int:
-    if not _count(known, MEMORY):
-        return 0
-    reader = Reader(known[MEMORY])
-    reader.skip("nb")
-    return reader.number() * PAGE
+def _memories(known: dict[int, bytes]) -> list[int]:
+    """The initial size of each."""
+    reader, sizes = Reader(known.get(MEMORY, b"\0")), []
+    for _ in range(reader.number()):
+        has_maximum = reader.byte() & 1
+        sizes.append(reader.number() * PAGE)
+        reader.skip("n" * has_maximum)
+    return sizes
 
 
-def _check_types(known: dict[int, bytes]) -> None:
-    """Structs and arrays live in a heap of their own, which nothing here can see."""
+def _has_objects(known: dict[int, bytes]) -> bool:
+    """Structs, arrays and exceptions live in a heap of their own, whose growth nothing here can see."""
     reader = Reader(known.get(TYPE, b"\0"))
     for _ in range(reader.number()):
         if reader.byte() != 0x60:
-            raise binary.Unfamiliar("a type that is not a function")
+            return True
         reader.skip("TT")
+    return _count(known, TAG) > 0
 
 
 def _imported_functions(known: dict[int, bytes]) -> int:

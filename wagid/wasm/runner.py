@@ -13,7 +13,7 @@ from wagid.errors import WagidError
 from wagid.wasm import _native, library, outbound
 from wagid.wasm._native import Container, Module
 from wagid.wasm.compiled import Compiled
-from wagid.wasm.ledger import ROWS
+from wagid.wasm.ledger import ROWS, Seat
 
 __all__ = ["Container", "Module", "Outcome", "Result", "Runner"]
 
@@ -53,30 +53,33 @@ class Result(NamedTuple):
 class Runner:
     """One per process, made inside the running loop.
 
-    `ledger` is the descriptor from `ledger.create`, this worker's index and the number of workers. With it,
-    `memory_budget` and the containers' limits hold for all the workers together.
+    `ledger` is the descriptor of a Ledger and this process's seat in it. With it, `memory_budget` and the
+    containers' limits hold for all workers and commands together.
     """
 
     def __init__(
-        self, *, memory_budget: int, threads: int = 256, ledger: tuple[int, int, int] | None = None
+        self, *, memory_budget: int, threads: int = 256, ledger: tuple[int, Seat] | None = None
     ) -> None:
-        descriptor, own, workers = ledger or (-1, 0, 1)
-        self._native = _native.Runner(memory_budget, threads, descriptor, ROWS, own, workers)
+        descriptor, seat = ledger or (-1, Seat(1, 0))
+        self._native = _native.Runner(memory_budget, threads, descriptor, ROWS, *seat)
         self._modules: weakref.WeakValueDictionary[str, Module] = weakref.WeakValueDictionary()
         self._inodes: weakref.WeakKeyDictionary[Module, int] = weakref.WeakKeyDictionary()
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(self._native.fileno(), self._native.dispatch, self._on_request, self._on_end)
 
-    def loaded(self, digest: str) -> Module | None:
-        return self._modules.get(digest)
-
     def load(self, compiled: Compiled, fd: int) -> Module:
         """Maps a cache entry, or shares the mapping that exists. The caller still owns `fd`."""
         inode = os.fstat(fd).st_ino
-        module = self.loaded(compiled.digest)
+        module = self._modules.get(compiled.digest)
         if module is None or self._inodes[module] != inode:  # A rebuilt entry replaces a damaged one.
-            facts = (compiled.initial_memory, compiled.metered, compiled.grows, compiled.dense)
+            facts = (
+                compiled.initial_memory,
+                compiled.heaps,
+                compiled.metered,
+                compiled.grows,
+                compiled.dense,
+            )
             try:
                 module = Module(self._native, fd, *facts)
             except _native.Error as error:
@@ -106,11 +109,11 @@ class Runner:
         stdio: tuple[int, int, int] | None = None,
         ledger_row: int = 0,
     ) -> Container:
-        """A queue and its accounts. Descriptors are duplicated, so the caller still owns them.
+        """Queues and their accounts. Descriptors are duplicated, so the caller still owns them.
 
         `dirs` are (descriptor, guest path, read-only) and `devices` (descriptor, guest path, permissions).
-        `instance_memory` bounds one instance and `memory_limit` the sum of the live ones. With `stdio`, the
-        guest's streams are those descriptors and not memory.
+        `instance_memory` bounds one instance and `memory_limit` the sum of the live ones. `max_queue` and
+        `max_running` are for each queue. With `stdio`, the guest's streams are those descriptors.
         """
         try:
             for descriptor, _, _ in devices:
@@ -146,7 +149,13 @@ class Runner:
         self._native.cancel(run)
 
     async def run(
-        self, container: Container, entry: bytes, argv: bytes, env: bytes = b"", stdin: bytes = b""
+        self,
+        container: Container,
+        entry: bytes,
+        argv: bytes,
+        env: bytes = b"",
+        stdin: bytes = b"",
+        queue: int = 0,
     ) -> Result:
         """Submits a run and waits for it. Cancelling the wait ends the run."""
         future: asyncio.Future[Result] = self._loop.create_future()
@@ -155,7 +164,7 @@ class Runner:
             if not future.done():
                 future.set_result(Result(Outcome(outcome), code, stdout, stderr, detail))
 
-        run = container.submit(done, entry, argv, env, stdin)
+        run = container.submit(done, entry, argv, env, stdin, queue)
         if not run:
             return Result(Outcome.BUSY, 0, b"", b"", "the queue is full")
         try:

@@ -1,30 +1,38 @@
-// Memory and CPU time, per container and per node. The rows may be shared with other workers.
+// Memory and CPU time, per container and per node. The rows may be shared with other processes.
 #include "core.h"
 
-#define CPU_BURST (100 * MS)        // The period over which a CPU limit is averaged, as in Linux's.
-#define SHARED_PATIENCE (2 * SECOND)  // How long a growing run waits for other workers' runs.
+#define CPU_BURST (100 * MS)            // The period over which a CPU limit is averaged, as in Linux's.
+#define SHARED_PATIENCE (2 * SECOND)    // How long a growing run waits for other processes' runs.
+#define COMMAND_PATIENCE (10 * SECOND)  // A command has more to lose.
 #define SHARED_POLL (5 * MS)
 
-void account_init(Account *account, int64_t limit, _Atomic int64_t *row, int workers, int own) {
+void account_init(Account *account, int64_t limit, _Atomic int64_t *row, int cells, int own) {
     account->row = row ? row : account->private_row;
-    account->workers = row ? workers : 1;
+    account->cells = row ? cells : 1;
     account->own = row ? own : 0;
     account->limit = limit;
 }
 
-static _Atomic int64_t *own_cell(const Account *account) { return &account->row[1 + account->own]; }
+static void add(Account *account, int64_t bytes) {
+    account->row[1 + account->own] += bytes;
+    if (account->tab) *account->tab += bytes;
+}
 
 static int64_t used(const Account *account) {
     int64_t sum = 0;
-    for (int worker = 0; worker < account->workers; worker++) sum += account->row[1 + worker];
+    for (int cell = 0; cell < account->cells; cell++) sum += account->row[1 + cell];
     return sum;
 }
 
-// Adds before it checks, so two workers that race can both lose but never both win.
+static bool used_elsewhere(const Account *account) {
+    return used(account) > (account->tab ? *account->tab : account->row[1 + account->own]);
+}
+
+// Adds before it checks, so two processes that race can both lose but never both win.
 static bool take(Account *account, int64_t bytes) {
-    *own_cell(account) += bytes;
+    add(account, bytes);
     if (used(account) <= account->limit) return true;
-    *own_cell(account) -= bytes;
+    add(account, -bytes);
     return false;
 }
 
@@ -33,7 +41,7 @@ static Account *reserve(Run *run, int64_t bytes) {
     Container *container = run->container;
     if (!take(&container->memory, bytes)) return &container->memory;
     if (!take(&container->runner->budget, bytes)) {
-        *own_cell(&container->memory) -= bytes;
+        add(&container->memory, -bytes);
         return &container->runner->budget;
     }
     run->reserved += bytes;
@@ -46,20 +54,26 @@ static void wake_all(Runner *runner) {
     for (Run *other = runner->live; other; other = other->next) pthread_cond_signal(other->wake);
 }
 
-bool memory_admits(const Container *container) {
-    const Account *own = &container->memory, *budget = &container->runner->budget;
-    int64_t bytes = container->expected_memory;
-    return !container->wanting_memory && used(own) + bytes <= own->limit && used(budget) + bytes <= budget->limit;
+int64_t memory_at_start(const Container *container) {
+    return container->module->metered ? container->module->initial_memory : container->instance_memory;
 }
 
-bool memory_admit(Run *run) { return !reserve(run, run->container->expected_memory); }
+bool memory_admits(const Container *container, const Queue *queue) {
+    const Account *own = &container->memory, *budget = &container->runner->budget;
+    int64_t bytes = queue->expected_memory;
+    // A route that is running leaves room for one run of another route.
+    int64_t spare = queue->running && container->queue_count > 1 ? bytes : 0;
+    return !container->wanting_memory && used(own) + bytes + spare <= own->limit && used(budget) + bytes <= budget->limit;
+}
+
+bool memory_admit(Run *run) { return !reserve(run, queue_of(run)->expected_memory); }
 
 void memory_release(Run *run) {
     Container *container = run->container;
-    *own_cell(&container->memory) -= run->reserved;
-    *own_cell(&container->runner->budget) -= run->reserved + run->buffered;
+    add(&container->memory, -run->reserved);
+    add(&container->runner->budget, -run->reserved - run->buffered);
     container->reserved -= run->reserved;
-    if (container->module->metered) container->expected_memory = MIN(run->peak, container->instance_memory);
+    if (container->module->metered) queue_of(run)->expected_memory = MIN(run->peak, container->instance_memory);
     wake_all(container->runner);
 }
 
@@ -69,20 +83,25 @@ bool memory_grow(Run *run, int64_t size) {
     if (size <= run->reserved) return true;
     Container *container = run->container;
     Runner *runner = container->runner;
-    int64_t patience = now_ns() + SHARED_PATIENCE;
-    bool going = true;
+    bool going = true, command = container->memory.tab;
+    int64_t wanted = size - run->reserved, patience = now_ns() + (command ? COMMAND_PATIENCE : SHARED_PATIENCE);
     Account *full;
     pthread_mutex_lock(&runner->lock);
     container->wanting_memory++, runner->wanting_memory++;
-    while (going && (full = reserve(run, size - run->reserved))) {
-        bool own = full == &container->memory, shared = used(full) > *own_cell(full);
+    while (going && (full = reserve(run, wanted))) {
+        bool own = full == &container->memory, shared = used_elsewhere(full);
         bool stuck = own ? container->wanting_memory == container->running : runner->wanting_memory == runner->running;
-        if ((stuck && (!shared || now_ns() > patience)) || now_ns() >= run->deadline) {
-            going = run_stop(run, BUSY, "other runs hold the %s", own ? "container's memory limit" : "node's memory budget");
-        } else if (!run_wait(run, shared ? now_ns() + SHARED_POLL : NEVER)) {
-            going = false;
-            if (run->outcome == TIMEOUT) run->outcome = BUSY;
+        // A command's claim keeps new requests from starting, or a busy handler would starve its own probes.
+        int64_t claim = command && own ? wanted : 0;
+        if (!stuck || ((shared || command) && now_ns() < patience)) {
+            add(full, claim);
+            going = run_wait(run, shared || command ? now_ns() + SHARED_POLL : NEVER);
+            add(full, -claim);
+            if (going || run->outcome != TIMEOUT) continue;
+            free(run->detail);
+            run->outcome = OK;
         }
+        going = run_stop(run, BUSY, "other runs hold the %s", own ? "container's memory limit" : "node's memory budget (memoryBudget)");
     }
     container->wanting_memory--, runner->wanting_memory--;
     if (run->lane == WAITING) run_set_lane(run, FREE);
@@ -93,8 +112,8 @@ bool memory_grow(Run *run, int64_t size) {
 // Output and outbound responses live outside the guest, so they count against the node's budget only.
 bool memory_buffer(Run *run, int64_t change) {
     Account *budget = &run->container->runner->budget;
-    if (change < 0) *own_cell(budget) += change;
-    else if (!take(budget, change)) return run_stop(run, BUSY, "the node's memory budget is used up");
+    if (change < 0) add(budget, change);
+    else if (!take(budget, change)) return run_stop(run, BUSY, "the node's memory budget (memoryBudget) is used up");
     run->buffered += change;
     return true;
 }

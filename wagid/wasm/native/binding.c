@@ -1,4 +1,4 @@
-// The module `wagid.wasm._native`, with what the compiler process needs.
+// The module `wagid.wasm._native`, with what the compiler and control processes need.
 #include "binding.h"
 
 PyTypeObject *runner_type, *module_type;
@@ -83,11 +83,22 @@ static PyObject *compile(PyObject *self, PyObject *args) {
     return result;
 }
 
+static PyObject *atomic_add(PyObject *self, PyObject *args) {
+    Py_buffer cell;
+    long long change;
+    if (!PyArg_ParseTuple(args, "w*L", &cell, &change)) return NULL;
+    bool valid = cell.len == sizeof(int64_t) && (uintptr_t)cell.buf % sizeof(int64_t) == 0;
+    if (valid) *(_Atomic int64_t *)cell.buf += change;
+    PyBuffer_Release(&cell);
+    return valid ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "expected one aligned 64-bit cell");
+}
+
 static PyMethodDef functions[] = {
     {"open_library", open_library, METH_VARARGS, NULL},
     {"assemble", assemble, METH_VARARGS, NULL},
     {"validate", validate, METH_VARARGS, NULL},
     {"compile", compile, METH_VARARGS, NULL},
+    {"atomic_add", atomic_add, METH_VARARGS, NULL},
     {0},
 };
 

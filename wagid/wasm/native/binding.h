@@ -11,6 +11,7 @@ typedef struct {
     Runner *runner;
     _Atomic int64_t *ledger;
     size_t ledger_rows;
+    _Atomic int64_t *tab;  // A command's own row: what it holds of the budget, then of its container's limit.
 } RunnerObject;
 
 typedef struct {

@@ -50,9 +50,16 @@ static bool set_memory(ContainerObject *self, int64_t instance, int64_t total, s
     container->instance_memory = MIN(MIN(instance, total ?: instance), budget->limit);
     // A container with no limit of its own still leaves half of the budget to the others.
     account_init(&container->memory, total ?: MAX(container->instance_memory, budget->limit / 2),
-                 row && runner->ledger ? runner->ledger + row * (1 + budget->workers) : NULL, budget->workers, budget->own);
-    container->expected_memory = container->module->metered ? container->module->initial_memory : container->instance_memory;
+                 row && runner->ledger ? runner->ledger + row * (1 + budget->cells) : NULL, budget->cells, budget->own);
+    if (row && runner->tab) container->memory.tab = runner->tab + 1;
     return true;
+}
+
+static bool new_queue(Container *container) {
+    pthread_mutex_lock(&container->runner->lock);
+    bool added = queues_add(container);
+    pthread_mutex_unlock(&container->runner->lock);
+    return added || PyErr_NoMemory();
 }
 
 static PyObject *container_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
@@ -86,7 +93,7 @@ static PyObject *container_new(PyTypeObject *type, PyObject *args, PyObject *key
     }
     container->grants = calloc(PyList_Size(directories) + PyList_Size(devices) + 1, sizeof(Grant));
     if (!container->grants) PyErr_NoMemory();
-    else if (borrow_list(env, &container->env) && set_memory(self, instance_memory, memory_limit, row) &&
+    else if (borrow_list(env, &container->env) && set_memory(self, instance_memory, memory_limit, row) && new_queue(container) &&
              add_grants(container, directories, &container->directories) && add_grants(container, devices, &container->devices) &&
              duplicate(empty, &container->empty_directory) && duplicate(stdio[0], &container->stdio[0]) &&
              duplicate(stdio[1], &container->stdio[1]) && duplicate(stdio[2], &container->stdio[2]))
@@ -99,20 +106,29 @@ failed:
 static void container_dealloc(ContainerObject *self) {
     release_descriptors(&self->container);
     free(self->container.grants);
+    free(self->container.queues);
     Py_XDECREF(self->env);
     Py_XDECREF(self->client);
     Py_XDECREF((PyObject *)self->module);
     free_object((PyObject *)self);
 }
 
+// The client may refer back to the container, and Python's collector cannot see a cycle through one.
+static void release(ContainerObject *self) {
+    release_descriptors(&self->container);
+    Py_CLEAR(self->client);
+}
+
 void container_forget_run(ContainerObject *self) {
-    if (--self->unfinished == 0 && self->closed) release_descriptors(&self->container);
+    if (--self->unfinished == 0 && self->closed) release(self);
     Py_DECREF(self);
 }
 
 static PyObject *submit(ContainerObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count != 5) return PyErr_Format(PyExc_TypeError, "submit takes done, entry, argv, env and stdin");
+    if (count != 6) return PyErr_Format(PyExc_TypeError, "submit takes done, entry, argv, env, stdin and queue");
     Container *container = &self->container;
+    long queue = PyLong_AsLong(args[5]);
+    if (queue < 0 || queue >= container->queue_count) return PyErr_Format(PyExc_ValueError, "no such queue");
     Run *run = calloc(1, sizeof *run);
     if (!run) return PyErr_NoMemory();
     if (!borrow(args[1], &run->entry) || !borrow_list(args[2], &run->argv) || !borrow_list(args[3], &run->env) ||
@@ -123,7 +139,7 @@ static PyObject *submit(ContainerObject *self, PyObject *const *args, Py_ssize_t
     if (container->module->initial_memory > container->instance_memory)
         run_stop(run, OUT_OF_MEMORY, "needs %gMi of memory to start, but its memory limit is %gMi",
                  (double)container->module->initial_memory / (1 << 20), (double)container->instance_memory / (1 << 20));
-    run->container = container, run->owner = self, run->done = args[0];
+    run->container = container, run->queue = queue, run->owner = self, run->done = args[0];
     for (int i = 0; i < 4; i++) run->inputs[i] = args[1 + i];
     if (self->closed || !runner_submit(run)) return free(run->detail), free(run), PyLong_FromLong(0);
     // The run may have ended already, but only this thread frees it.
@@ -131,6 +147,10 @@ static PyObject *submit(ContainerObject *self, PyObject *const *args, Py_ssize_t
     Py_INCREF((PyObject *)self);
     self->unfinished++;
     return PyLong_FromUnsignedLongLong(run->id);
+}
+
+static PyObject *add_queue(ContainerObject *self, PyObject *unused) {
+    return new_queue(&self->container) ? PyLong_FromLong(self->container.queue_count - 1) : NULL;
 }
 
 static PyObject *usage(ContainerObject *self, PyObject *unused) {
@@ -145,12 +165,13 @@ static PyObject *usage(ContainerObject *self, PyObject *unused) {
 static PyObject *close_container(ContainerObject *self, PyObject *unused) {
     self->closed = true;
     if (self->unfinished) runner_cancel(self->container.runner, 0, &self->container);
-    else release_descriptors(&self->container);
+    else release(self);
     Py_RETURN_NONE;
 }
 
 static PyMethodDef methods[] = {
     {"submit", (PyCFunction)(void (*)(void))submit, METH_FASTCALL, NULL},
+    {"add_queue", (PyCFunction)add_queue, METH_NOARGS, NULL},
     {"usage", (PyCFunction)usage, METH_NOARGS, NULL},
     {"close", (PyCFunction)close_container, METH_NOARGS, NULL},
     {0},

@@ -8,26 +8,25 @@
 enum { MIN_POOL = 16 };  // With fewer instances than this, as for a command, a pool is not worth its set-up.
 
 static size_t ledger_size(const RunnerObject *self) {
-    return self->ledger_rows * (1 + self->runner->budget.workers) * sizeof *self->ledger;
+    return self->ledger_rows * (1 + self->runner->budget.cells) * sizeof *self->ledger;
 }
 
 static PyObject *runner_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     long long budget;
-    int threads, ledger_fd, rows, own, workers;
-    if (!PyArg_ParseTuple(args, "Liiiii", &budget, &threads, &ledger_fd, &rows, &own, &workers)) return NULL;
-    if (threads < 1 || rows < 1 || own < 0 || own >= workers) return PyErr_Format(PyExc_ValueError, "bad number of threads or workers");
+    int threads, ledger_fd, rows, cells, own, tab;
+    if (!PyArg_ParseTuple(args, "Liiiiii", &budget, &threads, &ledger_fd, &rows, &cells, &own, &tab)) return NULL;
+    if (threads < 1 || own < 0 || own >= cells || tab < 0 || tab >= rows) return PyErr_Format(PyExc_ValueError, "no threads, or no such place in the ledger");
     RunnerObject *self = (RunnerObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     Runner *runner = self->runner = calloc(1, sizeof *runner);
     if (!runner || !runner_start(runner)) goto failed;
     if (ledger_fd >= 0) {
-        void *cells = mmap(NULL, rows * (1 + workers) * sizeof *self->ledger, PROT_READ | PROT_WRITE, MAP_SHARED, ledger_fd, 0);
-        if (cells == MAP_FAILED) goto failed;
-        self->ledger = cells, self->ledger_rows = rows;
-        // What a dead worker held died with it.
-        for (int row = 0; row < rows; row++) self->ledger[row * (1 + workers) + 1 + own] = 0;
+        void *table = mmap(NULL, rows * (1 + cells) * sizeof *self->ledger, PROT_READ | PROT_WRITE, MAP_SHARED, ledger_fd, 0);
+        if (table == MAP_FAILED) goto failed;
+        self->ledger = table, self->ledger_rows = rows;
+        if (tab) runner->budget.tab = self->tab = self->ledger + tab * (1 + cells);
     }
-    account_init(&runner->budget, budget, self->ledger, workers, own);
+    account_init(&runner->budget, budget, self->ledger, cells, own);
     int slots = engine_slots(threads + DENSE_SLOTS);
     runner->pooled = slots - DENSE_SLOTS >= MIN_POOL;
     runner->max_live = runner->pooled ? slots - DENSE_SLOTS : MIN(slots, threads);
@@ -166,18 +165,19 @@ static bool exports(const ModuleObject *self, const char *name) {
 static PyObject *module_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     PyObject *runner;
     long long initial_memory;
-    int fd, metered, grows, dense;
-    if (!PyArg_ParseTuple(args, "O!iLppp", runner_type, &runner, &fd, &initial_memory, &metered, &grows, &dense)) return NULL;
+    int fd, heaps, metered, grows, dense;
+    if (!PyArg_ParseTuple(args, "O!iLippp", runner_type, &runner, &fd, &initial_memory, &heaps, &metered, &grows, &dense)) return NULL;
     ModuleObject *self = (ModuleObject *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
     Module *module = &self->module;
     self->runner = (RunnerObject *)Py_NewRef(runner);
-    // A pool refuses a module that does not fit its slots, such as one with several tables.
+    // A pool refuses a module that does not fit its slots, such as one with several tables or memories.
     bool pooled = self->runner->runner->pooled && prepare(self, &module->usual, LIGHT, fd);
     if (pooled && dense) prepare(self, &module->dense, DENSE, fd);
     PyErr_Clear();
     if (!pooled && !prepare(self, &module->usual, ON_DEMAND, fd)) return Py_DECREF(self), NULL;
     module->initial_memory = initial_memory;
+    module->heaps = MAX(heaps, 1);
     module->metered = metered;
     module->has_grow_hook = grows;
     module->has_start = grows && exports(self, "wagid:start");

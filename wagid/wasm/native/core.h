@@ -44,15 +44,17 @@ typedef struct { Engine *engine; WtPre *pre; } Prepared;
 typedef struct {
     Prepared usual, dense;  // `dense` is optional, and used while its few slots last.
     int64_t initial_memory;
+    int heaps;     // Its memories, and the heap of collected objects if it has one. They split its limit.
     bool metered;  // It reports each memory.grow; see wagid/wasm/metering.py.
     bool has_grow_hook, has_start, has_initialize;
 } Module;
 
-// Bytes in use against a limit. Each worker process writes one cell of the row and reads them all.
+// Bytes in use against a limit. Each process writes one cell of the row and reads them all.
 typedef struct {
-    _Atomic int64_t *row;  // When the CPU debt is paid off, then one cell per worker.
+    _Atomic int64_t *row;  // When the CPU debt is paid off, then the cells. See wagid/wasm/ledger.py.
+    _Atomic int64_t *tab;  // Commands share a cell, so each also notes its own part here.
     _Atomic int64_t private_row[2];
-    int workers, own;
+    int cells, own;
     int64_t limit;
 } Account;
 
@@ -61,6 +63,14 @@ typedef struct { int fd; char *path; bool readable, writable; } Grant;  // A dir
 typedef struct Run Run;
 typedef struct Runner Runner;
 typedef struct Thread Thread;
+
+// The runs of one route.
+typedef struct {
+    Run *first, *last;
+    int queued, running;
+    int64_t expected_memory;  // What the last run needed, and so what the next one reserves.
+    int64_t last_turn;
+} Queue;
 
 typedef struct Container {
     Runner *runner;
@@ -76,10 +86,10 @@ typedef struct Container {
     double cpu_limit;
 
     Account memory;
-    int64_t expected_memory;  // What the last run needed, and so what the next one reserves.
     int64_t reserved, last_turn;
     _Atomic int64_t cpu;
-    Run *first, *last;
+    Queue *queues;  // Moved when one is added, so no pointer to one outlives the lock.
+    int queue_count, next_queue;
     struct Container *next_ready;
     int queued, running, wanting_memory;
 } Container;
@@ -101,6 +111,7 @@ typedef struct { int code, status; bool printable; size_t headers_size, body_siz
 struct Run {
     uint64_t id;
     Container *container;
+    int queue;
     void *done, *owner, *inputs[4];  // Python objects; the last keep the spans below alive.
     Span entry, argv, env, input;
     int64_t deadline;
@@ -140,6 +151,8 @@ struct Runner {
     pthread_cond_t ticker_wake, thread_ended;
 };
 
+static inline Queue *queue_of(const Run *run) { return &run->container->queues[run->queue]; }
+
 static inline int64_t clock_ns(clockid_t clock) {
     struct timespec now;
     clock_gettime(clock, &now);
@@ -154,14 +167,23 @@ Engine *engine_new(EngineKind kind, int slots, bool parallel);
 void engine_free(Engine *engine);
 
 // accounts.c
-void account_init(Account *account, int64_t limit, _Atomic int64_t *row, int workers, int own);
-bool memory_admits(const Container *container);  // These three need the lock.
+void account_init(Account *account, int64_t limit, _Atomic int64_t *row, int cells, int own);
+int64_t memory_at_start(const Container *container);
+bool memory_admits(const Container *container, const Queue *queue);  // These three need the lock.
 bool memory_admit(Run *run);
 void memory_release(Run *run);
 bool memory_grow(Run *run, int64_t size);
 bool memory_buffer(Run *run, int64_t change);
 void cpu_charge(Run *run);
 int64_t cpu_ready_at(const Container *container);
+
+// queues.c: these need the lock.
+bool queues_add(Container *container);
+bool queues_push(Run *run);
+Run *queues_next(Runner *runner);  // The run that may start now, which stays queued.
+void queues_take(Run *run);
+void queues_cancel(Runner *runner, uint64_t id, const Container *only);
+int64_t queues_expire(Runner *runner, int64_t now);
 
 // scheduler.c: called from the event loop.
 bool runner_start(Runner *runner);
@@ -171,6 +193,7 @@ void runner_cancel(Runner *runner, uint64_t id, const Container *container);  //
 void runner_answer(Runner *runner, uint64_t id, Response *response);
 Run *runner_collect(Runner *runner, Request **requests);
 // scheduler.c: these need the lock.
+void runner_finish(Runner *runner, Run *run);
 void runner_offer(Runner *runner);
 void runner_signal(Runner *runner);
 void runner_rouse(Runner *runner);

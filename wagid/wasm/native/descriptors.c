@@ -163,11 +163,26 @@ static int open_device(Guest *guest, const WtRaw *args, Descriptor device) {
     return guest_store32(guest, args[8].i32, scratch[1]);
 }
 
+// Opening a FIFO waits for its other end, and nothing can interrupt that. wasmtime could not read or write
+// it afterwards anyway. It reports FIFOs and sockets, which cannot be opened either, as of unknown type.
+static int open_file(Guest *guest, WtRaw *args) {
+    uint32_t flags = args[4].i32;
+    bool may_wait = !(flags & OPEN_DIRECTORY) && !((flags & OPEN_CREATE) && (flags & OPEN_EXCLUSIVE));
+    if (may_wait && guest->size && guest_range(guest, args[2].i32, args[3].i32)) {
+        FileStat stat;
+        WtRaw asked[] = {args[0], args[1], args[2], args[3], {.i32 = 0}};
+        int error = stock_call_on(guest, STOCK_path_filestat_get, asked, &stat, sizeof stat, false);
+        if (error == STOP) return STOP;
+        if (!error && (stat.type & 255) == TYPE_UNKNOWN) return E_NXIO;
+    }
+    return stock(guest, args);
+}
+
 int wasi_path_open(Guest *guest, WtRaw *args) {
     if (guest->open_files >= MAX_OPEN_FILES) return E_MFILE;  // The worker's descriptors are shared by all.
     if (is_device(guest, args[0].i32)) return E_NOTDIR;
     const Descriptor *device = device_at(guest, args[0].i32, args[2].i32, args[3].i32);
-    int error = device ? open_device(guest, args, *device) : stock(guest, args);
+    int error = device ? open_device(guest, args, *device) : open_file(guest, args);
     guest->open_files += !error;
     return error;
 }

@@ -44,8 +44,7 @@ Engine *engine_new(EngineKind kind, int slots, bool parallel) {
     wasmtime_config_epoch_interruption_set(config, true);
     wasmtime_config_parallel_compilation_set(config, parallel);
     wasmtime_config_native_unwind_info_set(config, false);
-    // An instance has one 32-bit memory: that is what the accounts count and what WASI can address.
-    wasmtime_config_wasm_multi_memory_set(config, false);
+    // WASI preview 1 can address only 32 bits.
     wasmtime_config_wasm_memory64_set(config, false);
     if (kind == LIGHT) use_pool(config, slots, 256 << 10);
     if (kind == DENSE) use_pool(config, DENSE_SLOTS, 16 << 20);

@@ -76,13 +76,13 @@ static void blame_memory(Run *run) {
 void instance_run(Run *run) {
     const Container *container = run->container;
     const Prepared *prepared = run->dense ? &container->module->dense : &container->module->usual;
-    run->peak = container->module->initial_memory;
+    if (!memory_grow(run, memory_at_start(container))) return;
     Descriptor descriptors[MAX_DESCRIPTORS];
     WtStore *store = wasmtime_store_new(prepared->engine->wasm, NULL, NULL);
     Guest guest = {.run = run, .engine = prepared->engine, .context = wasmtime_store_context(store),
                    .born = now_ns(), .descriptors = descriptors};
     descriptors_init(&guest);
-    wasmtime_store_limiter(store, container->instance_memory, MAX_TABLE_ELEMENTS, -1, MAX_TABLES, -1);
+    wasmtime_store_limiter(store, container->instance_memory / container->module->heaps, MAX_TABLE_ELEMENTS, -1, MAX_TABLES, -1);
     wasmtime_store_epoch_deadline_callback(store, on_epoch, run, NULL);
     wasmtime_context_set_epoch_deadline(guest.context, 1);
     current_guest = &guest;

@@ -29,15 +29,17 @@ bool run_may_continue(Run *run) {
     return run_stop(run, TIMEOUT, "ran past its time limit of %gs", (double)run->container->timeout / SECOND);
 }
 
-// Turns go round the containers first, and round a container's runs second.
+// Turns go round the containers first, a container's routes second and a route's runs third.
+static bool comes_before(const Run *run, const Run *other) {
+    if (run->container != other->container) return run->container->last_turn < other->container->last_turn;
+    if (run->queue != other->queue) return queue_of(run)->last_turn < queue_of(other)->last_turn;
+    return run->since < other->since;
+}
+
 static Run *next_in_turn(Runner *runner) {
     Run *best = NULL;
-    for (Run *run = runner->live; run; run = run->next) {
-        if (run->lane != PARKED) continue;
-        if (!best || (run->container == best->container ? run->since < best->since
-                                                        : run->container->last_turn < best->container->last_turn))
-            best = run;
-    }
+    for (Run *run = runner->live; run; run = run->next)
+        if (run->lane == PARKED && (!best || comes_before(run, best))) best = run;
     return best;
 }
 
@@ -53,7 +55,7 @@ void run_set_lane(Run *run, Lane lane) {
     move(runner, run, lane);
     for (Run *next; runner->lanes[PARKED] && runner->lanes[SLOW] < runner->cores && (next = next_in_turn(runner));) {
         move(runner, next, SLOW);
-        next->container->last_turn = next->since;
+        next->container->last_turn = queue_of(next)->last_turn = next->since;
         pthread_cond_signal(next->wake);
     }
     if (was_fast && !runner->searching) runner_offer(runner), runner_signal(runner);

@@ -1,4 +1,4 @@
-// Queues and threads: which run starts next, and when the event loop hears of those that ended.
+// Threads: starting the runs that are next, and telling the event loop of those that ended.
 //
 // One warm thread drains the queues. Another is woken only when the current run blocks or proves slow.
 #include <sched.h>
@@ -14,7 +14,6 @@
 #define BATCH_LIMIT (MS / 2)      // How long a result may wait for others to join it.
 #define STUCK_LIMIT (100 * MS)    // Past its deadline by this much, a run in a file call is given up.
 #define IDLE_LIMIT (10 * SECOND)  // An idle thread ends, except the last.
-#define RETRY (10 * MS)           // Other workers do not tell when they free memory.
 #define STACK_BYTES (4 << 20)
 
 struct Thread { Thread *next; pthread_cond_t wake; bool woken; };
@@ -70,56 +69,23 @@ void runner_rouse(Runner *runner) {
     runner->ticker_asleep = false;
 }
 
-static void finish(Runner *runner, Run *run) {
+void runner_finish(Runner *runner, Run *run) {
     run->next = NULL;
     if (runner->first_done) runner->last_done->next = run;
     else runner->first_done = run, runner->done_since = now_ns();
     runner->last_done = run;
 }
 
-static void ready_append(Runner *runner, Container *container) {
-    container->next_ready = NULL;
-    if (runner->first_ready) runner->last_ready->next_ready = container;
-    else runner->first_ready = container;
-    runner->last_ready = container;
-}
-
-static void ready_remove(Runner *runner, Container *container) {
-    Container *previous = NULL, **link = &runner->first_ready;
-    while (*link != container) previous = *link, link = &previous->next_ready;
-    *link = container->next_ready;
-    if (runner->last_ready == container) runner->last_ready = previous;
-}
-
-static Run *dequeue(Container *container, Run *previous) {
-    Run **link = previous ? &previous->next : &container->first, *run = *link;
-    *link = run->next;
-    if (container->last == run) container->last = previous;
-    if (--container->queued == 0) ready_remove(container->runner, container);
-    return run;
-}
-
-static Container *next_container(Runner *runner) {
-    if (runner->lanes[FAST] || runner->running >= runner->max_live) return NULL;
-    // The last quarter of the threads is kept for containers that have none.
-    bool crowded = runner->running >= runner->max_live - runner->max_live / 4;
-    for (Container *container = runner->first_ready; container; container = container->next_ready) {
-        if (container->running >= (crowded ? 1 : container->max_running)) continue;
-        if (container->cpu_limit > 0 && cpu_ready_at(container) > now_ns()) continue;
-        if (memory_admits(container)) return container;
-    }
-    return NULL;
-}
-
 static Run *begin(Runner *runner, Thread *thread) {
-    Container *container = next_container(runner);
-    if (!container || !memory_admit(container->first)) return NULL;
-    Run *run = dequeue(container, NULL);
-    if (container->queued) ready_remove(runner, container), ready_append(runner, container);
+    Run *run = queues_next(runner);
+    if (!run || !memory_admit(run)) return NULL;
+    Container *container = run->container;
+    queues_take(run);
     run->dense = container->module->dense.pre && runner->dense_running < DENSE_SLOTS;
     run->wake = &thread->wake;
     run->next = runner->live;
     runner->live = run;
+    queue_of(run)->running++;
     container->running++, runner->running++, runner->dense_running += run->dense, runner->lanes[WAITING]++;
     run_set_lane(run, FAST);
     return run;
@@ -129,12 +95,13 @@ static void end(Runner *runner, Run *run) {
     Run **link = &runner->live;
     while (*link != run) link = &(*link)->next;
     *link = run->next;
+    queue_of(run)->running--;
     run->container->running--, runner->running--, runner->dense_running -= run->dense;
     memory_release(run);
     run_set_lane(run, WAITING);
     runner->lanes[WAITING]--;
     if (run->wake_fd >= 0) close(run->wake_fd);
-    finish(runner, run);
+    runner_finish(runner, run);
 }
 
 // Returns whether there may be work. The most recently used thread is the first to be woken.
@@ -181,12 +148,12 @@ static void *work(void *argument) {
             eventfd_write(runner->event_fd, 1);
             pthread_mutex_lock(&runner->lock);
         }
-    } while ((!runner->searching && next_container(runner) && ++runner->searching) || rest(runner, &thread));
+    } while ((!runner->searching && queues_next(runner) && ++runner->searching) || rest(runner, &thread));
     return thread_end(runner);
 }
 
 void runner_offer(Runner *runner) {
-    if (runner->searching || runner->stopping || !next_container(runner)) return;
+    if (runner->searching || runner->stopping || !queues_next(runner)) return;
     Thread *thread = runner->idle;
     if (thread) {
         runner->idle = thread->next;
@@ -204,7 +171,7 @@ static void give_up(Runner *runner, Run *run) {
     notice->done = run->done;
     run->done = NULL;
     run_stop(notice, run->cancelled ? CANCELLED : TIMEOUT, "stuck in a file operation");
-    finish(runner, notice);
+    runner_finish(runner, notice);
 }
 
 // Returns whether any run is executing, and so needs the epoch to advance.
@@ -220,29 +187,12 @@ static bool watch_live(Runner *runner, int64_t now) {
     return executing;
 }
 
-// Refuses the runs whose deadline passed in a queue. Returns when the queues next need a look.
-static int64_t watch_queues(Runner *runner, int64_t now) {
-    int64_t until = NEVER;
-    for (Container *container = runner->first_ready, *next; container; container = next) {
-        next = container->next_ready;
-        while (container->first && container->first->deadline <= now) {
-            Run *run = dequeue(container, NULL);
-            run_stop(run, BUSY, "no thread, memory or CPU time came free before the deadline");
-            finish(runner, run);
-        }
-        if (!container->first) continue;
-        until = MIN(until, container->first->deadline);
-        if (container->running < container->max_running) until = MIN(until, now + RETRY);
-    }
-    return until;
-}
-
 static void *tick(void *argument) {
     Runner *runner = argument;
     pthread_setname_np(pthread_self(), "wagid-ticker");
     pthread_mutex_lock(&runner->lock);
     while (!runner->stopping || runner->running) {
-        int64_t now = now_ns(), until = watch_queues(runner, now);
+        int64_t now = now_ns(), until = queues_expire(runner, now);
         bool busy = watch_live(runner, now) || runner->active;
         runner_offer(runner);
         if (runner->requests || now - runner->done_since > BATCH_LIMIT || !runner->lanes[FAST]) runner_signal(runner);
@@ -288,15 +238,12 @@ bool runner_submit(Run *run) {
     run->deadline = container->timeout ? now_ns() + container->timeout : NEVER;
     run->wake_fd = -1;
     pthread_mutex_lock(&runner->lock);
-    bool accepted = container->queued < container->max_queue && !runner->stopping;
     run->id = ++runner->last_id;
+    bool accepted = !runner->stopping && (run->outcome != OK || queues_push(run));
     if (accepted && run->outcome != OK) {  // Known to fail, but told like any other result.
-        finish(runner, run);
+        runner_finish(runner, run);
         runner_signal(runner);
     } else if (accepted) {
-        if (container->queued++) container->last->next = run;
-        else container->first = run, ready_append(runner, container);
-        container->last = run;
         runner_offer(runner);
         runner_rouse(runner);
     }
@@ -306,18 +253,7 @@ bool runner_submit(Run *run) {
 
 void runner_cancel(Runner *runner, uint64_t id, const Container *only) {
     pthread_mutex_lock(&runner->lock);
-    for (Container *container = runner->first_ready, *next; container; container = next) {
-        next = container->next_ready;
-        if (only && container != only) continue;
-        for (Run *previous = NULL, *run; (run = previous ? previous->next : container->first);) {
-            if (id && run->id != id) {
-                previous = run;
-                continue;
-            }
-            run_stop(dequeue(container, previous), CANCELLED, "cancelled");
-            finish(runner, run);
-        }
-    }
+    queues_cancel(runner, id, only);
     for (Run *run = runner->live; run; run = run->next) {
         if ((id && run->id != id) || (only && run->container != only)) continue;
         run->cancelled = true;

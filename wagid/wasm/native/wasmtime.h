@@ -59,7 +59,6 @@ typedef WtError *(*WtEpochFunc)(WtContext *, void *, uint64_t *, uint8_t *);
     F(void, wasmtime_config_native_unwind_info_set, (WtConfig *, bool)) \
     F(void, wasmtime_config_parallel_compilation_set, (WtConfig *, bool)) \
     F(void, wasmtime_config_wasm_memory64_set, (WtConfig *, bool)) \
-    F(void, wasmtime_config_wasm_multi_memory_set, (WtConfig *, bool)) \
     F(void, wasmtime_context_set_epoch_deadline, (WtContext *, uint64_t)) \
     F(WtError *, wasmtime_context_set_wasi, (WtContext *, WtWasi *)) \
     F(void, wasmtime_engine_increment_epoch, (WtEngine *)) \
