@@ -1,11 +1,12 @@
 """Reading the manifests directory."""
 
 import json
+from typing import get_args
 
 import pytest
 import yaml
 
-from wagid.pods import static
+from wagid.pods import manifest, static
 
 CLEAN = """\
 apiVersion: v1
@@ -81,6 +82,13 @@ def test_in_a_cluster_the_name_ends_in_the_nodes(tmp_path):
         ("resources:", "name: twice", "line 10: 'name' is given twice"),
         ("name: hello", "name: ../up", "metadata.name: is not a valid name"),
         ("kind: Pod", "kind: Deployment", "only a Pod can be static"),
+        ("annotations:", "anotations:", "metadata: unknown key 'anotations'; did you mean 'annotations'?"),
+        (
+            "containerPort",
+            "containerport",
+            "ports[0]: unknown key 'containerport'; did you mean 'containerPort'?",
+        ),
+        ("spec:", "specs:", "pod.yaml: unknown key 'specs'; did you mean 'spec'?"),
         ("spec:", "spec: [", "line "),
         ("resources:", "x: &x [*x]", "nested deeper"),
     ],
@@ -101,3 +109,18 @@ def test_one_name_in_two_files(tmp_path):
     assert found.problems == [
         f"{tmp_path}/b.yaml: pod default/hello is skipped, since {tmp_path}/a.yaml has it too"
     ]
+
+
+def test_manifests_may_hold_the_keys_that_the_api_server_knows(cluster):
+    schemas = cluster.get("/openapi/v3/api/v1")["components"]["schemas"]
+
+    def compare(model, name):
+        properties = schemas[name]["properties"]
+        assert set(properties) <= set(model.known_keys()), name
+        for field in model.model_fields.values():
+            for part in get_args(field.annotation) or [field.annotation]:
+                if hasattr(part, "known_keys") and field.alias in properties:
+                    below = properties[field.alias].get("items", properties[field.alias])
+                    compare(part, below["allOf"][0]["$ref"].rpartition("/")[2])
+
+    compare(manifest._Pod, "io.k8s.api.core.v1.Pod")

@@ -66,6 +66,7 @@ def test_a_restricted_pod_is_quiet_and_a_misspelt_field_is_not():
         "spec.containers[a].securityContext.runAsUser",
         "spec.containers[a].argz",
     ]
+    assert fields.check(pod)[1].endswith("the nearest is args")
 
 
 def annotated(annotations, **shape):

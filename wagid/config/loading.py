@@ -1,7 +1,6 @@
 """Turns flags, environment variables and the configuration file into a Config."""
 
 import argparse
-import difflib
 import os
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -121,9 +120,8 @@ def _from_file(path: Path | None) -> Iterator[_Given]:
             raise WagidError(f"{path}: expected lines of the form `key: value`")
         for key, value in document.items():
             if key not in names:
-                spelt = {known.lower(): known for known in names}
-                nearest = difflib.get_close_matches(str(key).lower(), spelt, n=1, cutoff=0)[0]
-                raise WagidError(f"{path}: unknown key {key!r}; did you mean {spelt[nearest]!r}?")
+                nearest = documents.nearest(key, names)
+                raise WagidError(f"{path}: unknown key {key!r}; did you mean {nearest!r}?")
             if names[key] in seen:
                 raise WagidError(f"{path}: {key} is given twice")
             seen.add(names[key])

@@ -1,6 +1,8 @@
 """Users' YAML and JSON files."""
 
+import difflib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +55,12 @@ def parse(text: str, path: Path | str) -> list[Any]:
         raise WagidError(f"{path}: nested deeper than {MAX_DEPTH} levels") from None
     _check_size(path, documents)
     return [document for document in documents if document is not None]
+
+
+def nearest(key: object, known: Iterable[str]) -> str:
+    """The known key that an unknown one is most like."""
+    spelt = {name.lower(): name for name in known}
+    return spelt[difflib.get_close_matches(str(key).lower(), spelt, n=1, cutoff=0)[0]]
 
 
 def _parse(text: str) -> list[Any]:

@@ -1,12 +1,13 @@
-"""Checks a static pod's manifest, since no API server has: the types of the fields that wagid reads."""
+"""Checks a static pod's manifest, since no API server has: its keys, and the types of what wagid reads."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
 
 from wagid import units
 from wagid.errors import WagidError
+from wagid.host import documents
 from wagid.model import Json
 
 
@@ -25,9 +26,21 @@ Policy = Literal["Always", "OnFailure", "Never"]
 
 
 class _Part(BaseModel):
-    """Fields that are not named here are the runtime's to judge."""
-
     model_config = ConfigDict(alias_generator=to_camel, strict=True, extra="ignore", defer_build=True)
+    others: ClassVar[str] = ""  # Its further keys, whose values are the runtime's to judge.
+
+    @classmethod
+    def known_keys(cls) -> list[str]:
+        return [*map(to_camel, cls.model_fields), *cls.others.split()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_keys(cls, given: Any) -> Any:
+        known = cls.known_keys()
+        for key in given if isinstance(given, dict) else ():
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; did you mean {documents.nearest(key, known)!r}?")
+        return given
 
 
 class _Pair(_Part):
@@ -36,14 +49,17 @@ class _Pair(_Part):
 
 
 class _FieldRef(_Part):
+    others = "apiVersion"
     field_path: str
 
 
 class _ResourceRef(_Part):
+    others = "containerName divisor"
     resource: str
 
 
 class _Origin(_Part):
+    others = "configMapKeyRef fileKeyRef secretKeyRef"
     field_ref: _FieldRef | None = None
     resource_field_ref: _ResourceRef | None = None
 
@@ -53,6 +69,7 @@ class _Variable(_Pair):
 
 
 class _Endpoint(_Part):
+    others = "host scheme"
     port: Port | str
     path: str = ""
     http_headers: list[_Pair] = []
@@ -74,6 +91,7 @@ class _Action(_Part):
 
 
 class _Probe(_Action):
+    others = "grpc"
     initial_delay_seconds: Count = 0
     period_seconds: Count = 0
     timeout_seconds: Count = 0
@@ -83,22 +101,26 @@ class _Probe(_Action):
 
 
 class _Lifecycle(_Part):
+    others = "stopSignal"
     post_start: _Action | None = None
     pre_stop: _Action | None = None
 
 
 class _Port(_Part):
+    others = "hostIP name"
     container_port: Port
     host_port: Annotated[int, Field(ge=0, le=65535)] = 0
     protocol: Literal["TCP", "UDP", "SCTP"] = "TCP"
 
 
 class _Resources(_Part):
+    others = "claims"
     limits: Quantities = {}
     requests: Quantities = {}
 
 
 class _Mount(_Part):
+    others = "mountPropagation recursiveReadOnly subPathExpr"
     name: str
     mount_path: str
     sub_path: str = ""
@@ -106,6 +128,10 @@ class _Mount(_Part):
 
 
 class _Container(_Part):
+    others = """
+        envFrom resizePolicy restartPolicyRules stdin stdinOnce terminationMessagePath
+        terminationMessagePolicy tty volumeDevices workingDir
+    """
     name: Label
     image: str = Field(min_length=1)
     image_pull_policy: Literal["Always", "IfNotPresent", "Never"] = "Always"
@@ -124,13 +150,24 @@ class _Container(_Part):
 
 
 class _HostPath(_Part):
+    others = "type"
     path: str
 
 
+class _EmptyDir(_Part):
+    medium: str = ""
+    size_limit: Annotated[Any, AfterValidator(_quantity)] = 0
+
+
 class _Volume(_Part):
+    others = """
+        awsElasticBlockStore azureDisk azureFile cephfs cinder configMap csi downwardAPI ephemeral fc
+        flexVolume flocker gcePersistentDisk gitRepo glusterfs image iscsi nfs persistentVolumeClaim
+        photonPersistentDisk portworxVolume projected quobyte rbd scaleIO secret storageos vsphereVolume
+    """
     name: Label
     host_path: _HostPath | None = None
-    empty_dir: Json = {}
+    empty_dir: _EmptyDir | None = None
 
 
 class _Gate(_Part):
@@ -138,6 +175,13 @@ class _Gate(_Part):
 
 
 class _Spec(_Part):
+    others = """
+        affinity automountServiceAccountToken dnsConfig dnsPolicy enableServiceLinks ephemeralContainers
+        hostAliases hostIPC hostPID hostUsers hostname hostnameOverride imagePullSecrets nodeName
+        nodeSelector os preemptionPolicy priority priorityClassName resourceClaims schedulerName
+        schedulingGates serviceAccount serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain
+        topologySpreadConstraints
+    """
     containers: list[_Container] = Field(min_length=1)
     init_containers: list[_Container] = []
     volumes: list[_Volume] = []
@@ -154,6 +198,10 @@ class _Spec(_Part):
 
 
 class _Metadata(_Part):
+    others = """
+        creationTimestamp deletionGracePeriodSeconds deletionTimestamp finalizers generateName generation
+        managedFields ownerReferences resourceVersion selfLink uid
+    """
     name: str = Field(pattern=rf"^{_LABEL}(\.{_LABEL})*$", max_length=253)
     namespace: Label = "default"
     labels: dict[str, str] = {}
@@ -161,6 +209,7 @@ class _Metadata(_Part):
 
 
 class _Pod(_Part):
+    others = "status"
     api_version: Literal["v1"]
     kind: Literal["Pod"]
     metadata: _Metadata
@@ -198,4 +247,5 @@ def _describe(problem: Any) -> str:
         "missing": "is missing",
         "string_pattern_mismatch": "is not a valid name",
     }
-    return f"{path[1:]}: {causes.get(problem['type']) or problem['msg'].removeprefix('Value error, ')}"
+    cause = causes.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
+    return f"{path[1:]}: {cause}".removeprefix(": ")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wagid.errors import Refused
+from wagid.host import documents
 from wagid.model import Json, Pod
 from wagid.volumes import support
 
@@ -127,7 +128,11 @@ def _limited(holder: Json, path: str, shown: str) -> Iterator[tuple[str, Limit]]
             if value is not False and value not in (None, "", [], {}, *limit.unless):
                 yield where, limit
         elif path in SUPPORTED and below not in _KNOWN:
-            yield where, Limit("wagid does not know this field")
+            near = [name.rpartition(".")[2] for name in (*_KNOWN, *LIMITS) if name.rpartition(".")[0] == path]
+            yield (
+                where,
+                Limit(f"wagid does not know this field; the nearest is {documents.nearest(key, near)}"),
+            )
         elif below in _ABOVE_A_LIMIT:
             for item in value if isinstance(value, list) else [value]:
                 if isinstance(item, dict):
