@@ -71,6 +71,15 @@ async def test_a_guest_cannot_leave_its_mounts(bench, guest, scratch):
     )
 
 
+async def test_a_read_only_part_of_a_writable_volume_is_reported(bench):
+    mounted = [("data", "/data"), ("data", "/data/conf", {"subPath": "conf", "readOnly": True})]
+    mounted += [("other", "/data/other", {"readOnly": True})]
+    await bench.mounts(static_pod({"data": EMPTY, "other": EMPTY}, mounted))
+    assert bench.events == [
+        "VolumePermissions: /data/conf is readOnly, but a guest can write to it through /data"
+    ]
+
+
 async def test_nested_mounts_over_an_image_in_c_and_go(bench, guest, scratch):
     image = tree(scratch / "image", {"srv/index": "image", "data/hidden": "x", "etc/own": "own"})
     volumes = {"data": EMPTY, "info": label_files("a", "sub/b"), "tmp": EMPTY}

@@ -62,6 +62,7 @@ def arrange(
     """Blocks on the file system. Of two sources for one path, the later wins. Raises WagidError."""
     layout = Layout()
     directories, files = _sort(sources, worker, layout.notes)
+    layout.notes += _unprotected(directories)
     blanks: dict[str, str] = {}
     if message_path:
         parent, name = posixpath.split(message_path)
@@ -132,6 +133,16 @@ def _sort(
             parent, name = posixpath.split(path)
             files.setdefault(parent, {})[name] = replace(source, mount=mount)
     return directories, files
+
+
+def _unprotected(directories: Mapping[str, Source]) -> Iterator[str]:
+    """Say where a read-only mount shows the very directory that it covers in a writable one."""
+    for path, inner in directories.items():
+        outer = _nearest(directories, posixpath.dirname(path))
+        if inner.mount.read_only and outer and not outer.mount.read_only:
+            covered = outer.below(posixpath.relpath(path, outer.mount.guest_path)).mount
+            if covered.host_path / covered.sub_path == inner.mount.host_path / inner.mount.sub_path:
+                yield f"{path} is readOnly, but a guest can write to it through {outer.mount.guest_path}"
 
 
 def _inspect(source: Source) -> tuple[os.stat_result | None, Mount]:
