@@ -5,6 +5,7 @@ import inspect
 import os
 import re
 import shutil
+import threading
 
 import pytest
 
@@ -13,11 +14,34 @@ from tests.support.waiting import eventually
 from wagid import hookspecs
 from wagid.config import Config
 from wagid.errors import Refused, WagidError
+from wagid.hooks.offloop import Caller
 from wagid.hooks.registry import Hooks
+from wagid.hooks.runtimes import Runtimes
 from wagid.hookspecs import Pod, Runtime
 
 HEAD = "import sys, threading\nfrom wagid.hookspecs import *\n"
 DENY = "@hookimpl\ndef wagid_admit_pod(pod):\n    return 'no'\n"
+RUNTIME = """
+class R(Runtime):
+    name = "r"
+
+    async def open(self, context):
+        self.told = context.state_dir / "told"
+
+    async def run(self, launch): ...
+
+    async def adopt(self, uids):
+        with self.told.open("a") as file:
+            print("adopt", *uids, file=file)
+
+    async def close(self):
+        with self.told.open("a") as file:
+            print("close", file=file)
+
+@hookimpl
+def wagid_runtimes():
+    return [R()]
+"""
 
 
 def pod_with(image):
@@ -63,6 +87,9 @@ BROKEN = [
     ("def wagid_admit_pod(pod): ...\n", "lacks the @hookimpl decorator"),
     ("@hookimpl\nasync def wagid_admit_pod(pod): ...\n", "not async"),
     ("@hookimpl\ndef wagid_runtimes(): return [1]\n", "must return Runtime objects"),
+    (RUNTIME + "R.needs = Step.NETWORK\n", r"r\.needs must be a set of Step"),
+    (RUNTIME + "R.aliases = 'other'\n", r"r\.aliases must be a set of str"),
+    (RUNTIME + "R.name = '../r'\n", "a runtime's name"),
 ]
 
 
@@ -161,6 +188,49 @@ def wagid_pod_event(pod, type, reason, message):
     )
     assert POD.containers
     assert "AssertionError" in hooks.problems()[0]
+
+
+async def test_a_replaced_runtime_is_closed_after_its_last_pod(hooks, tmp_path):
+    async def all_pods():
+        return frozenset({"u"})
+
+    told = tmp_path / "_data" / "runtimes" / "r" / "told"
+    runtimes = Runtimes(hooks, Config(data_dir=tmp_path / "_data"), (), all_pods)
+    await hooks.drop("r.py", RUNTIME)
+    old = await runtimes.runtime("r", "u")
+    threads = [thread for thread in threading.enumerate() if str(tmp_path) in thread.name]
+    await hooks.drop("r.py", RUNTIME + "# Edited")
+    assert await runtimes.runtime("r") is not old
+    await eventually(lambda: told.exists() and told.read_text() == "adopt u\nadopt u\n")
+    assert await old.problems() == []
+    runtimes.let_go("u")
+    await eventually(lambda: threads and not any(thread.is_alive() for thread in threads))
+    assert told.read_text() == "adopt u\nadopt u\nclose\n"
+    await runtimes.close()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("return {}", "shape_node gave dict, not NodeShape"),
+        ("asyncio.current_task().cancel(); await asyncio.sleep(1)", "cancelled on its own event loop"),
+    ],
+)
+async def test_a_runtimes_misbehaviour_is_an_error_with_its_name(hooks, body, cause):
+    method = f"import asyncio\nasync def shape(self):\n    {body}\nR.shape_node = shape\n"
+    await hooks.drop("r.py", RUNTIME + method)
+    with pytest.raises(WagidError, match=cause):
+        await hooks.runtime("r").shape_node()
+    assert cause in hooks.problems()[0]
+
+
+async def test_a_call_that_waited_through_an_edit_is_still_answered():
+    caller, edited = Caller("policy.py"), threading.Event()
+    calls = [asyncio.create_task(caller.call("it", lambda: edited.wait(30), 30)) for _ in range(3)]
+    await asyncio.sleep(0)
+    caller.close()
+    edited.set()
+    assert await asyncio.gather(*calls) == [True] * 3
 
 
 async def test_the_registry_example(hooks):

@@ -5,7 +5,7 @@ import copy
 from types import SimpleNamespace
 
 from wagid.config import Config
-from wagid.errors import WagidError
+from wagid.errors import Refused, WagidError
 from wagid.hookspecs import Image, Pod, Runtime, Step
 from wagid.model import Grants
 from wagid.pods.context import Parts
@@ -53,6 +53,9 @@ class World:
         admit, release = self.holder("devices")
         runtime = FakeRuntime(self)
 
+        async def unlisten(pod):
+            self.events.append(("unlisten", pod.uid))
+
         def returning(value, name=""):
             async def answer(*_, **__):
                 await self.call(name)
@@ -68,6 +71,11 @@ class World:
         async def restore(reference, *_):
             return (await ensure(reference)).image
 
+        async def judge(pod):
+            await self.call("admit")
+            if "forbidden" in (*pod.annotations, *pod.images):
+                raise Refused("forbidden")
+
         def tell(pod, reason, message, container=None):
             self.events.append((reason, message))
 
@@ -78,7 +86,7 @@ class World:
             config=Config(**{"backoff_first": 0.001, "backoff_limit": 0.004, **settings}),
             host_ips=("10.0.0.2",),
             allocatable=lambda: {"pods": "10", "cpu": "2"},
-            policy=SimpleNamespace(runtime=returning(runtime), admit=returning(None, "admit")),
+            policy=SimpleNamespace(runtime=returning(runtime), admit=judge, let_go=lambda uid: None),
             classes=SimpleNamespace(handler=returning(None)),
             events=SimpleNamespace(normal=tell, warning=tell),
             checkpoints=FakeCheckpoints(self),
@@ -86,7 +94,11 @@ class World:
                 admit=admit, prepare=returning(None), grants=returning(Grants()), release=release
             ),
             network=SimpleNamespace(
-                attach=attach, detach=detach, host_ports=lambda pod: (), expect=lambda *_: None
+                attach=attach,
+                detach=detach,
+                host_ports=lambda pod: (),
+                expect=lambda *_: None,
+                unlisten=unlisten,
             ),
             volumes=SimpleNamespace(
                 set_up=set_up,

@@ -230,3 +230,78 @@ async def test_a_whole_pod_restarts_as_one(world):
     await eventually(lambda: "u1-p-1" in world.live and world.exit("a", 0))
     await eventually(lambda: status_of(world)["phase"] == "Succeeded")
     assert [item["restartCount"] for item in status_of(world)["containerStatuses"]] == [1, 1]
+
+
+async def test_a_refused_annotation_reaches_no_launch(world):
+    def annotated(*keys):
+        return make_pod(metadata={"annotations": dict.fromkeys(keys, "x")})
+
+    async def seen_by(launch_id):
+        await eventually(lambda: launch_id in world.live)
+        return list(world.live[launch_id][0].pod.annotations)
+
+    world.manager.put(annotated("first"))
+    await eventually(world.running)
+    world.manager.put(annotated("forbidden"))
+    await world.restart()
+    assert await seen_by("u1-0-0") == ["first"]
+    world.exit("a", 1)
+    assert await seen_by("u1-0-1") == ["first"]
+    assert "ChangeRefused" in dict(world.events)
+    world.manager.put(annotated("second"))
+    world.exit("a", 1)
+    assert await seen_by("u1-0-2") == ["second"]
+
+
+async def test_a_refused_image_is_not_handed_to_a_resumed_launch(world):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    world.manager.put(make_pod(image="forbidden"))
+    await world.restart()
+    await eventually(world.running)
+    assert world.live["u1-0-0"][0].container.spec["image"] == "v1"
+
+
+async def test_the_checkpoint_knows_since_when_a_pod_is_ready(world):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    assert world.disk["u1"]["transitions"]["Ready"][0] == "True"
+
+
+async def test_a_pod_that_does_not_come_back_refuses_its_clients(world, monkeypatch):
+    monkeypatch.setattr(machine, "RETURN_SECONDS", 0)
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    await world.restart()
+    await eventually(world.running)
+    assert ("unlisten", "u1") not in world.events
+    world.failing.add("volumes")
+    await world.restart()
+    await eventually(lambda: ("unlisten", "u1") in world.events)
+
+
+async def test_an_image_is_pulled_even_if_its_pull_secrets_cannot_be_read(world):
+    world.manager.put(make_pod(imagePullSecrets=[{"name": "login"}]))
+    await eventually(world.running)
+    assert "FailedToRetrieveImagePullSecret" in dict(world.events)
+
+
+async def test_a_bug_in_a_unit_does_not_end_its_pod(world, monkeypatch, caplog):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    with monkeypatch.context() as patched:
+        patched.setattr(unit.restarts, "container_restarts", None)
+        world.exit("a", 0)
+        await eventually(lambda: "its state machine failed" in caplog.text)
+    await eventually(lambda: "u1-0-1" in world.live)
+
+
+async def test_a_runtime_cannot_report_what_a_status_cannot_hold(world):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    launch, _ = world.live["u1-0-0"]
+    with pytest.raises(ValueError, match="IPv4 or IPv6"):
+        launch.set_ips(["pending"])
+    with pytest.raises(ValueError, match="year"):
+        launch.exited("a", 0, at=1.7e12)
+    assert status.is_ready(status_of(world))

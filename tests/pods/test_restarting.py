@@ -14,6 +14,7 @@ from tests.support.waiting import until
 from tests.support.workloads import in_phase, status_of
 from wagid.pods import status
 from wagid.pods.checkpoints import Checkpoints
+from wagid.volumes import homes
 
 HELLO = guests.EXAMPLES / "hello-wat" / "hello.wat"
 
@@ -97,6 +98,7 @@ def test_pods_come_back_after_a_restart_or_a_crash(
         node.apply(pod("never", sleeper, restartPolicy="Never"), namespace)
         before = [node.wait(name, namespace) for name in ("kept", "lost", "never")]
         node.stop(number)
+        assert homes.is_in_memory(node.run_dir / "environments")
         cluster.delete(f"/api/v1/namespaces/{namespace}/pods/lost", {"gracePeriodSeconds": 0})
 
         # First with an API server that cannot be reached.
@@ -160,7 +162,7 @@ def test_a_damaged_checkpoint_is_set_aside_and_nothing_runs_twice(
 
 async def test_the_first_checkpoint_format_still_opens(tmp_path):
     samples = Path(__file__).parents[1] / "fixtures" / "state"
-    checkpoints = Checkpoints(tmp_path, tmp_path)
+    checkpoints = Checkpoints(tmp_path, tmp_path, tmp_path)
     shutil.copy(samples / "pod-1.json", tmp_path / "checkpoints")
     shutil.copy(samples / "environment-1.json", tmp_path / "environments" / "uid_main")
     (record,) = checkpoints.load()

@@ -208,7 +208,7 @@ class Runtime(ABC):
         """Free whatever is left of a pod that has no launch any more. Called again if it raises."""
 
     async def adopt(self, pod_uids: frozenset[str]) -> None:  # noqa: B027
-        """Called once after start, when the node knows all its pods: stop anything left that is not theirs.
+        """Called after `open`, once the node knows all its pods: stop anything left that is not theirs.
 
         Pods that arrive later are launched meanwhile, so spare what `run` has been given.
         """
@@ -238,4 +238,4 @@ class Runtime(ABC):
         """The configuration was read again."""
 
     async def close(self) -> None:  # noqa: B027
-        """The daemon is going away, and every `run` has been cancelled."""
+        """No `run` is left, and the daemon is going away or the hook's file has been edited or removed."""

@@ -17,7 +17,7 @@ from wagid.hooks.registry import Hooks
 from wagid.hooks.runtimes import Runtimes
 from wagid.host import inotify, machine
 from wagid.images.store import ImageStore
-from wagid.model import Json
+from wagid.model import Json, Pod
 from wagid.pods import static
 from wagid.pods.apiserver import ClusterPods, RuntimeClasses
 from wagid.pods.checkpoints import Checkpoints
@@ -69,7 +69,7 @@ async def start(context: Context, cluster: Cluster | None, hooks: Hooks, checkpo
 
     pod_logs = await logs.start(context)
     hosted = await plugins.start(context, cluster, events)
-    runtimes = Runtimes(hooks, config, context.node_ips)
+    runtimes = Runtimes(hooks, config, context.node_ips, lambda: manager.all_known())
     parts = Parts(
         config=config,
         host_ips=context.node_ips,
@@ -88,7 +88,7 @@ async def start(context: Context, cluster: Cluster | None, hooks: Hooks, checkpo
     )
     context.stack.push_async_callback(parts.checkpoints.close)
     context.stack.push_async_callback(runtimes.close)
-    manager = PodManager(parts)
+    manager: PodManager = PodManager(parts)
     pods = Pods(manager, runtimes, hosted)
     await _open_default_runtime(pods, hooks, cluster, capacity)
     parts.volumes.on_exceeded = manager.evict
@@ -127,11 +127,13 @@ def _follow_sources(context: Context, cluster: Cluster | None, pods: Pods) -> No
     context.stack.push_async_callback(manager.close)
     manager.restore()
 
+    def present() -> list[Pod]:
+        return [view.pod for view in manager.views() if view.pod.static and not view.machine.record.gone]
+
     def scan() -> None:
         config = context.config
-        before = [view.pod for view in manager.views() if view.pod.static and not view.machine.record.gone]
         found = static.scan(
-            config.manifests_dir, config.node_name, joined=bool(source), before=before, cache=cache
+            config.manifests_dir, config.node_name, joined=bool(source), before=present(), cache=cache
         )
         for problem in found.problems:
             if problem not in pods.manifest_problems:
@@ -139,7 +141,7 @@ def _follow_sources(context: Context, cluster: Cluster | None, pods: Pods) -> No
         pods.manifest_problems = found.problems
         manager.replace(found.pods, static=True)
         if source:
-            source.mirrors.want(found.pods)
+            source.mirrors.want(present())
 
     async def follow_manifests() -> None:
         async for _ in inotify.changes(context.config.manifests_dir, resync=RESCAN_SECONDS):
@@ -159,13 +161,8 @@ def _follow_sources(context: Context, cluster: Cluster | None, pods: Pods) -> No
 async def _clean_up(pods: Pods) -> None:
     """Once all pods are known, free what belongs to none of them. From then on, collect images."""
     parts, backoff = pods.manager.parts, Backoff(1, 300)
-
-    async def adopt(uids: frozenset[str]) -> None:
-        if not await pods.runtimes.each("adopt what it left running", lambda runtime: runtime.adopt(uids)):
-            raise WagidError("a runtime could not look for leftovers")
-
     sweeps: list[Callable[[frozenset[str]], Awaitable[None]]]
-    sweeps = [adopt, parts.network.sweep, parts.volumes.sweep, parts.resources.sweep, parts.logs.sweep]
+    sweeps = [parts.network.sweep, parts.volumes.sweep, parts.resources.sweep, parts.logs.sweep]
     parts.checkpoints.sweep_secrets(await pods.manager.all_known())
     while sweeps:
         for sweep in list(sweeps):

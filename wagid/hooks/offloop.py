@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Coroutine
@@ -39,8 +40,8 @@ class Caller:
         self._turn = asyncio.Lock()
         self._last: concurrent.futures.Future[Any] | None = None
         self._overdue = ""
-        # A daemon thread, unlike an executor's, does not keep the process from exiting.
-        threading.Thread(target=self._serve, name=f"hook {name}", daemon=True).start()
+        self._closed = False
+        self._start_thread()
 
     async def call(self, what: str, function: Callable[[], T], seconds: float) -> T:
         async with self._turn:
@@ -50,6 +51,9 @@ class Caller:
             future: concurrent.futures.Future[T] = concurrent.futures.Future()
             self._last = future
             self._calls.put((function, future))
+            if self._closed:  # The file was edited while this call waited its turn.
+                self._start_thread()
+                self._calls.put(None)
             try:
                 async with asyncio.timeout(seconds) as clock:
                     return await asyncio.wrap_future(future)
@@ -64,7 +68,12 @@ class Caller:
                 ) from None
 
     def close(self) -> None:
+        self._closed = True
         self._calls.put(None)
+
+    def _start_thread(self) -> None:
+        # A daemon thread, unlike an executor's, does not keep the process from exiting.
+        threading.Thread(target=self._serve, name=f"hook {self._name}", daemon=True).start()
 
     def _serve(self) -> None:
         while call := self._calls.get():
@@ -82,6 +91,7 @@ class Loop:
     def __init__(self, name: str) -> None:
         self._name = name
         self._loop = asyncio.new_event_loop()
+        self._closed = False
         threading.Thread(target=self._serve, name=f"hook {name}", daemon=True).start()
 
     async def call(self, what: str, work: Callable[[], Coroutine[Any, Any, T]], seconds: float | None) -> T:
@@ -97,21 +107,30 @@ class Loop:
             except BaseException as error:
                 raise HookFailed(f"{self._name}: {what} raised {describe(error)}") from None
 
+        if self._closed:
+            raise HookFailed(f"{self._name}: {what} was called after the runtime was closed")
         try:
             async with asyncio.timeout(seconds):
                 return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))
         except TimeoutError:
             raise HookFailed(f"{self._name}: {what} did not return within {seconds:g}s") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise HookFailed(f"{self._name}: {what} was cancelled on its own event loop") from None
 
     def close(self) -> None:
+        self._closed = True
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _serve(self) -> None:
-        while True:
-            try:
-                return self._loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):  # From a task of the plugin's own.
-                continue
+        # The runner cancels the tasks that are left, and closes the loop's descriptors.
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            loop = runner.get_loop()
+            while True:
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):  # From a task of the plugin's own.
+                    loop.run_forever()
+                    return
 
 
 def _tamed(error: BaseException) -> Exception:

@@ -4,8 +4,10 @@ import importlib.util
 import inspect
 import itertools
 import os
+import re
 import stat
 import sys
+from collections.abc import Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +17,7 @@ import pluggy
 
 from wagid import hookspecs
 from wagid.errors import WagidError
-from wagid.hookspecs import DeviceBackend, Runtime
+from wagid.hookspecs import DeviceBackend, Runtime, Step
 from wagid.host import files
 
 T = TypeVar("T")
@@ -49,7 +51,7 @@ def from_module(module: object) -> Plugin:
         raise WagidError(" ".join(str(error).split())) from None
     return Plugin(
         manager.hook,
-        _offered(manager.hook.wagid_runtimes, Runtime),  # type: ignore[type-abstract]
+        [*map(_checked, _offered(manager.hook.wagid_runtimes, Runtime))],  # type: ignore[type-abstract]
         _offered(manager.hook.wagid_device_backends, DeviceBackend),  # type: ignore[type-abstract,unused-ignore]
     )
 
@@ -62,6 +64,16 @@ def _offered(hook: pluggy.HookCaller, kind: type[T]) -> list[T]:
                 f"{hook.name} must return {kind.__name__} objects that have a name, not {item!r}"
             )
     return offered
+
+
+def _checked(runtime: Runtime) -> Runtime:
+    if not re.fullmatch(r"\w[\w.-]*", runtime.name):  # It names a directory.
+        raise WagidError(f"a runtime's name may hold letters, digits, - and . but not be {runtime.name!r}")
+    for attribute, kind in (("aliases", str), ("needs", Step)):
+        items = getattr(runtime, attribute)
+        if not isinstance(items, tuple | list | Set) or not all(isinstance(item, kind) for item in items):
+            raise WagidError(f"{runtime.name}.{attribute} must be a set of {kind.__name__}, not {items!r}")
+    return runtime
 
 
 def drop_ins(directory: Path) -> list[Path]:
@@ -111,6 +123,7 @@ def from_path(path: Path) -> Plugin:
 
 def _import(path: Path) -> ModuleType:
     """Under a fresh name, so that the last good version is untouched if this one fails."""
+    importlib.invalidate_caches()  # What it needs may have been installed since the last try.
     name = f"wagid_hook_{next(_serial)}_{path.stem}"
     source = path / "__init__.py" if path.is_dir() else path
     spec = importlib.util.spec_from_file_location(name, source)

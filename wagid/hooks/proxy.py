@@ -20,6 +20,10 @@ async def _next(items: AsyncIterator[T]) -> T | None:
     return await anext(items, None)
 
 
+def _sentences(answer: Sequence[str] | None) -> list[str]:
+    return [answer] if answer and isinstance(answer, str) else [str(item) for item in answer or ()]
+
+
 class RuntimeProxy(Runtime):
     """Every call but `run`, `exec` and reading logs has a deadline."""
 
@@ -44,14 +48,21 @@ class RuntimeProxy(Runtime):
             self._on_failure(str(error))
             raise
 
+    def _typed(self, what: str, value: object, kind: type[T]) -> T:
+        if not isinstance(value, kind):
+            message = f"{self._origin}: {self.name}.{what} gave {type(value).__name__}, not {kind.__name__}"
+            self._on_failure(message)
+            raise HookFailed(message)
+        return value
+
     async def open(self, context: RuntimeContext) -> None:
         await self._call("open", lambda: self._runtime.open(context))
 
     async def shape_node(self) -> NodeShape:
-        return await self._call("shape_node", self._runtime.shape_node)
+        return self._typed("shape_node", await self._call("shape_node", self._runtime.shape_node), NodeShape)
 
     async def validate(self, pod: Pod) -> Sequence[str]:
-        return [str(note) for note in await self._call("validate", lambda: self._runtime.validate(pod)) or ()]
+        return _sentences(await self._call("validate", lambda: self._runtime.validate(pod)))
 
     async def writes_termination_log(self, pod: Pod, container: str) -> bool:
         return await self._call(
@@ -101,10 +112,11 @@ class RuntimeProxy(Runtime):
         return int(await self._call("exec", lambda: self._runtime.exec(launch, container, carried), None))
 
     async def usage(self) -> Mapping[tuple[str, str], Usage]:
-        return dict(await self._call("usage", self._runtime.usage))
+        measured = dict(await self._call("usage", self._runtime.usage))
+        return {key: self._typed("usage", used, Usage) for key, used in measured.items()}
 
     async def problems(self) -> Sequence[str]:
-        return list(await self._call("problems", self._runtime.problems))
+        return _sentences(await self._call("problems", self._runtime.problems))
 
     async def collect(self, modules: frozenset[str], *, urgent: bool) -> None:
         await self._call("collect", lambda: self._runtime.collect(modules, urgent=urgent), SLOW_CALL_FACTOR)

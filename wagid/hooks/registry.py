@@ -79,6 +79,9 @@ class Hooks:
         offered = (runtime for slot in self._slots() for runtime in slot.runtimes)
         return next((runtime for runtime in offered if name in (runtime.name, *runtime.aliases)), None)
 
+    def offers(self, runtime: Runtime) -> bool:
+        return any(runtime in slot.runtimes for slot in self._slots())
+
     def backends(self) -> dict[str, DeviceBackend]:
         plugins = [slot.plugin for slot in self._slots() if slot.plugin]
         return {backend.name: backend for found in reversed(plugins) for backend in found.backends}

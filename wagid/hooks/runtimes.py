@@ -1,9 +1,10 @@
-"""Opens each runtime when a pod first needs it, and keeps the open ones until the daemon goes away."""
+"""Opens each runtime when a pod first needs it, and closes a replaced one after its last pod."""
 
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 
+from wagid.backoff import Backoff
 from wagid.config import Config
 from wagid.contracts.runtime import Runtime, RuntimeContext
 from wagid.errors import Refused, WagidError
@@ -16,36 +17,48 @@ log = logging.getLogger(__name__)
 class Runtimes:
     """A pod keeps the runtime object that it started on, even if that hook file is edited or removed."""
 
-    def __init__(self, hooks: Hooks, config: Config, node_ips: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        hooks: Hooks,
+        config: Config,
+        node_ips: tuple[str, ...],
+        all_pods: Callable[[], Awaitable[frozenset[str]]],
+    ) -> None:
+        """`all_pods` gives the UIDs of the node's pods, once it knows them."""
+        self._all_pods = all_pods
         self._hooks = hooks
         self._config = config
         self._node_ips = node_ips
         self._opening: dict[Runtime, asyncio.Task[None]] = {}
-        self._open: list[Runtime] = []
+        self._open: dict[Runtime, asyncio.Task[None]] = {}  # With its search for leftovers.
+        self._closing: set[asyncio.Task[bool]] = set()
+        self._of_pod: dict[str, Runtime] = {}
+        hooks.on_change.append(self._close_unwanted)
 
-    async def runtime(self, name: str) -> Runtime:
+    async def runtime(self, name: str, uid: str | None = None) -> Runtime:
         runtime = self._hooks.runtime(name)
         if runtime is None:
             self._hooks.check_loaded()
             raise Refused(f"no runtime on this node handles {name!r}", "RuntimeNotFound")
+        if uid and self._of_pod.get(uid) is not runtime:
+            self.let_go(uid)
+            self._of_pod[uid] = runtime
         if runtime not in self._open:
             if runtime not in self._opening:
                 self._opening[runtime] = asyncio.create_task(self._open_now(runtime))
             await asyncio.shield(self._opening[runtime])
         return runtime
 
+    def let_go(self, uid: str) -> None:
+        if self._of_pod.pop(uid, None):
+            self._close_unwanted()
+
     async def admit(self, pod: Pod) -> None:
         await self._hooks.admit(pod)
 
     async def each(self, what: str, call: Callable[[Runtime], Awaitable[None]]) -> bool:
         """Call every open runtime, and say whether all succeeded. One's failure is not another's."""
-        runtimes = list(self._open)
-        results = await asyncio.gather(*map(call, runtimes), return_exceptions=True)
-        failures = [(runtime, error) for runtime, error in zip(runtimes, results, strict=True) if error]
-        for runtime, error in failures:
-            trace = None if isinstance(error, WagidError) else error
-            log.error("the %s runtime failed to %s: %s", runtime.name, what, error, exc_info=trace)
-        return not failures
+        return await _call_all(list(self._open), what, call)
 
     async def reload(self, config: Config) -> None:
         self._config = config
@@ -61,7 +74,9 @@ class Runtimes:
         return self._hooks.problems() + found
 
     async def close(self) -> None:
-        await asyncio.gather(*self._opening.values(), return_exceptions=True)
+        await asyncio.gather(*self._opening.values(), *self._closing, return_exceptions=True)
+        for adopting in self._open.values():
+            adopting.cancel()
         await self.each("close", lambda runtime: runtime.close())
 
     async def _open_now(self, runtime: Runtime) -> None:
@@ -71,6 +86,31 @@ class Runtimes:
             state_dir.mkdir(parents=True, exist_ok=True)
             own = config.runtime_config if config.runtime in (runtime.name, *runtime.aliases) else None
             await runtime.open(RuntimeContext(config.node_name, self._node_ips, state_dir, own, config))
-            self._open.append(runtime)
+            self._open[runtime] = asyncio.create_task(self._adopt(runtime))
         finally:
             del self._opening[runtime]
+
+    async def _adopt(self, runtime: Runtime) -> None:
+        async def adopt(_: Runtime) -> None:
+            await runtime.adopt(await self._all_pods())
+
+        backoff = Backoff(1, 300)
+        while not await _call_all([runtime], "adopt what it left running", adopt):
+            await asyncio.sleep(backoff.next())
+
+    def _close_unwanted(self) -> None:
+        for runtime in list(self._open):
+            if not self._hooks.offers(runtime) and runtime not in self._of_pod.values():
+                self._open.pop(runtime).cancel()
+                task = asyncio.create_task(_call_all([runtime], "close", lambda old: old.close()))
+                self._closing.add(task)
+                task.add_done_callback(self._closing.discard)
+
+
+async def _call_all(runtimes: list[Runtime], what: str, call: Callable[[Runtime], Awaitable[None]]) -> bool:
+    results = await asyncio.gather(*map(call, runtimes), return_exceptions=True)
+    failures = [(runtime, error) for runtime, error in zip(runtimes, results, strict=True) if error]
+    for runtime, error in failures:
+        trace = None if isinstance(error, WagidError) else error
+        log.error("the %s runtime failed to %s: %s", runtime.name, what, error, exc_info=trace)
+    return not failures

@@ -11,6 +11,7 @@ from wagid.model import Json, Pod
 from wagid.pods.manager import PodManager
 from wagid.pods.mirrors import Mirrors, mirrored_uid
 from wagid.pods.publisher import Publisher
+from wagid.pods.view import PodView
 
 # A class's handler cannot change, but the class can be deleted and made anew.
 CLASS_SECONDS = 10
@@ -43,7 +44,7 @@ class ClusterPods:
         self.mirrors = Mirrors(api, node)
         self._api = api
         self._manager = manager
-        manager.on_change.append(self.publisher.report)
+        manager.on_change.append(self._report)
         manager.on_forget.append(self.publisher.forget)
 
     async def follow_pods(self) -> None:
@@ -93,7 +94,16 @@ class ClusterPods:
             view = self._manager.get(mirrored_uid(item) or item["metadata"]["uid"])
             if view and view.pod.static == bool(mirrored_uid(item)):
                 self.publisher.observe(view.pod.uid, item)
-                self.publisher.report(view)
+                self._report(view)
+
+    def _report(self, view: PodView) -> None:
+        """A static pod that is put back has its old UID, and must not inherit its last life's final phase."""
+        if view.pod.static:
+            if view.machine.record.gone:
+                return
+            if mirror := self.mirrors.add(view.pod):
+                self.publisher.observe(view.pod.uid, mirror)
+        self.publisher.report(view)
 
 
 def _pod(item: Json) -> Pod:

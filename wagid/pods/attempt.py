@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from wagid.contracts.runtime import Container, Step, Stop
 from wagid.errors import CannotStart
-from wagid.pods import actions, probes
+from wagid.pods import actions, probes, restarts
 from wagid.pods.context import PodContext, explain
 from wagid.pods.launch import PodLaunch
 
@@ -19,7 +19,6 @@ START_ERROR = 128
 OVERDUE_SECONDS = 1
 # What the kubelet takes from the log for terminationMessagePolicy FallbackToLogsOnError.
 LOG_TAIL_BYTES = 2048
-MAX_MESSAGE = 4096
 
 
 class Attempt:
@@ -29,7 +28,6 @@ class Attempt:
         self, context: PodContext, launch: PodLaunch, doomed: CannotStart | None, on_end: Callable[[], None]
     ) -> None:
         self.launch = launch
-        self.unhealthy = False
         self.began = time.monotonic()
         self._context = context
         self._records = context.record.containers
@@ -105,7 +103,7 @@ class Attempt:
         policy = self._containers[name].spec.get("terminationMessagePolicy")
         if code and not own and policy == "FallbackToLogsOnError":
             own = self.launch.logs[name].tail(LOG_TAIL_BYTES)
-        record.exit(code, reason, (own or message)[:MAX_MESSAGE], at)
+        record.exit(code, reason, own or message, at)
         context.changed(checkpoint=True)
 
     def _update(self, name: str, *, started: bool = False, ready: bool | None = None) -> None:
@@ -119,13 +117,16 @@ class Attempt:
             self._context.changed(checkpoint=before != (record.started, record.ready))
 
     def _prober(self, name: str) -> probes.Prober:
+        spec = self._containers[name].spec
+
         def on_unhealthy(why: str, grace: float | None) -> None:
             if self._halting is None:
-                self.unhealthy = True
+                again = restarts.container_restarts(self._context.pod, spec, 0, unhealthy=True)
+                self._context.record.unit(name).again = again
                 self.halt(self._context.pod.grace_period if grace is None else grace, why)
 
         return probes.Prober(
-            self._containers[name].spec,
+            spec,
             perform=functools.partial(actions.perform, self._context, self.launch, self._containers[name]),
             warn=lambda reason, message: self._context.warning(reason, message, name),
             on_started=lambda: self._update(name, started=True),
@@ -175,6 +176,8 @@ class Attempt:
                 async with asyncio.timeout_at(self._deadline) as self._clock:
                     await self._pre_stop(running[0])
         self._clock = None
+        if replaced:
+            self._context.swapped_at = time.monotonic()
         self.launch.request_stop(Stop(max(0, self._deadline - asyncio.get_running_loop().time()), replaced))
         if remote:  # It keeps the grace period itself, and then needs time of its own to wind up.
             return

@@ -1,4 +1,4 @@
-"""One state file for each admitted pod, written off the event loop. Secret values go to the run directory."""
+"""One state file for each admitted pod, written off the event loop. Secret values stay in memory."""
 
 import asyncio
 import contextlib
@@ -10,6 +10,7 @@ from pathlib import Path
 from wagid.errors import WagidError
 from wagid.host import files, paths, state
 from wagid.pods.record import PodRecord
+from wagid.volumes import homes
 
 log = logging.getLogger(__name__)
 
@@ -23,11 +24,11 @@ def _has_only_ended(record: PodRecord) -> bool:
 
 
 class Checkpoints:
-    def __init__(self, data_dir: Path, run_dir: Path) -> None:
+    def __init__(self, data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> None:
         self._directory = data_dir / "checkpoints"
-        self._secrets = run_dir / "environments"
+        paths.claim(self._directory, 0o700)
+        self._secrets = homes.claim_in_memory(run_dir / "environments", tmpfs_dir)
         for directory in (self._directory, self._secrets):
-            paths.claim(directory, 0o700)
             for leftover in directory.glob(".*.tmp"):
                 leftover.unlink()
         # Its own threads: a slow disk must not hold up name resolution, nor the other way round.
@@ -71,6 +72,7 @@ class Checkpoints:
         await asyncio.gather(*self._writers.values())
         self._dirty.clear()
         self._threads.shutdown()
+        homes.release_in_memory(self._secrets)
 
     def save_secrets(self, uid: str, container: str, values: Mapping[str, str]) -> None:
         data = state.encode("environment", VERSION, dict(values))

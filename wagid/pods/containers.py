@@ -6,17 +6,19 @@ import contextlib
 from wagid import units
 from wagid.cluster.client import Unreachable
 from wagid.contracts.runtime import Container, Step
-from wagid.model import Grants, Image, Json, Mount
+from wagid.model import Grants, Image, Json, Mount, Pod
 from wagid.pods import environment
 from wagid.pods.context import PodContext
 from wagid.pods.environment import Environment
-from wagid.pods.record import kind_of
+from wagid.pods.record import kind_of, spec_of
 
 API_PATIENCE_SECONDS = 5
 
 
-async def resolve(context: PodContext, name: str, image: Image | None, *, resumed: bool) -> Container:
-    pod, parts, spec = context.pod, context.parts, context.spec(name)
+async def resolve(
+    context: PodContext, pod: Pod, name: str, image: Image | None, *, resumed: bool
+) -> Container:
+    parts, spec = context.parts, spec_of(pod, name)
     env = await _environment(context, spec, resumed)
     command = [env.expand(word) for word in spec.get("command") or []]
     args = [env.expand(word) for word in spec.get("args") or []]

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -16,9 +18,9 @@ from wagid.logs.store import PodLogs
 from wagid.model import Events, Json, Pod
 from wagid.network.manager import Network
 from wagid.plugins.resources import Resources
-from wagid.pods import admission
+from wagid.pods import admission, status
 from wagid.pods.checkpoints import Checkpoints
-from wagid.pods.record import PodRecord
+from wagid.pods.record import PodRecord, spec_of, terms
 from wagid.pods.service_variables import ServiceVariables
 from wagid.volumes.manager import Volumes
 
@@ -28,8 +30,11 @@ log = logging.getLogger(__name__)
 class Policy(Protocol):
     """The hooks, as pods see them."""
 
-    async def runtime(self, name: str) -> Runtime:
-        """The opened runtime with this name or alias. Raises Refused if there is none."""
+    async def runtime(self, name: str, uid: str | None = None) -> Runtime:
+        """The opened runtime with this name or alias, kept open for the pod `uid`. Or raises Refused."""
+
+    def let_go(self, uid: str) -> None:
+        """The pod needs its runtime no more."""
 
     async def admit(self, pod: Pod) -> None:
         """Raises Refused, or WagidError if that cannot be decided yet."""
@@ -87,20 +92,42 @@ class PodContext:
     on_change: Callable[[], None]
     fail: Callable[[str, str], None]  # End the pod as Failed, with a reason and a message.
     runtime: Runtime = field(init=False)
+    listening: bool = False  # This daemon has handed some of the pod's sockets to its runtime.
+    swapped_at: float = -math.inf  # When a launch last made way for its successor, by the monotonic clock.
 
     @property
     def pod(self) -> Pod:
         return self.record.pod
 
     def spec(self, name: str) -> Json:
-        return next(spec for spec in self.pod.all_containers if spec["name"] == name)
+        return spec_of(self.pod, name)
+
+    async def admit_changes(self, names: Sequence[str]) -> Pod:
+        """The version of the pod that these containers may start from. An edit is no way round admission.
+
+        A new image that is refused raises. Any other change that is refused is left out.
+        """
+        pod, admitted = self.pod, self.record.admitted
+        assert admitted
+        try:
+            if terms(pod) != terms(admitted):
+                await self.parts.policy.admit(pod)
+                await self.runtime.validate(pod)
+        except WagidError as error:
+            if any(spec_of(pod, name)["image"] != spec_of(admitted, name)["image"] for name in names):
+                raise
+            self.warning("ChangeRefused", f"Containers start without the pod's latest changes: {error}")
+            return admitted
+        self.record.admitted = pod
+        return pod
 
     def needs(self, step: Step) -> bool:
         return step in self.runtime.needs
 
     def changed(self, *, checkpoint: bool = False) -> None:
         """The record changed. Only a pod that was admitted has anything worth a checkpoint."""
-        if checkpoint and self.record.runtime:
+        readiness_changed = status.note_transitions(self.record, time.time())
+        if (checkpoint or readiness_changed) and self.record.runtime:
             self.parts.checkpoints.save_soon(self.record)
         self.on_change()
 

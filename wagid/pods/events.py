@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 from wagid.model import Pod
+from wagid.pods.record import MAX_MESSAGE
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class PodEvents:
     def _tell(
         self, level: int, pod: Pod, kind: str, reason: str, message: str, container: str | None
     ) -> None:
+        message = message[:MAX_MESSAGE]
         log.log(level, "%s: %s: %s", pod, reason, message)
         for listener in self._listeners:
-            listener(pod, kind, reason, message, container)
+            listener(pod, kind, str(reason), message, container)

@@ -34,17 +34,18 @@ class Gate:
         """The pod's runtime. Raises Refused, or another error if it cannot be decided yet."""
         parts, pod = self._parts, record.pod
         if record.runtime:
-            runtime = await self._runtime_of_admitted(record.runtime)
+            runtime = await self._runtime_of_admitted(record.runtime, pod.uid)
         else:
             await self._open.wait()
-            runtime = await parts.policy.runtime(await parts.classes.handler(pod) or parts.config.runtime)
+            handler = await parts.classes.handler(pod) or parts.config.runtime
+            runtime = await parts.policy.runtime(handler, pod.uid)
             await parts.policy.admit(pod)
-            record.admitted_images = pod.images
             unhonoured = await runtime.validate(pod)
         ports = parts.network.host_ports(pod) if Step.NETWORK in runtime.needs else ()
         demand = admission.demand(pod, ports)
         if not record.runtime:
             await self._find_room(pod, demand)
+            record.admitted = pod
             if unhonoured:
                 parts.events.warning(pod, "UnsupportedField", "; ".join(unhonoured))
         self._ledger.take(pod.uid, demand)
@@ -78,9 +79,9 @@ class Gate:
             if before.get("resources") != after.get("resources"):
                 yield f"the new resources of container {after['name']} apply only when it next starts"
 
-    async def _runtime_of_admitted(self, name: str) -> Runtime:
+    async def _runtime_of_admitted(self, name: str, uid: str) -> Runtime:
         try:
-            return await self._parts.policy.runtime(name)
+            return await self._parts.policy.runtime(name, uid)
         except Refused as error:  # Its hook file may come back; what the pod has must not be thrown away.
             raise WagidError(str(error)) from error
 

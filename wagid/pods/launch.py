@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import ipaddress
 import json
 import socket
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
+from wagid import units
 from wagid.contracts.runtime import Container, Launch, Step, Stop
 from wagid.errors import WagidError
 from wagid.logs.store import ContainerLog
@@ -23,6 +25,13 @@ def launch_id(pod: Pod, key: str, attempt: int) -> str:
     return f"{pod.uid}-{'p' if key == WHOLE_POD else names.index(key)}-{attempt}"
 
 
+def _moment(at: float | None) -> float:
+    """Raises in the runtime's own code for a time that a status cannot hold."""
+    when = float(at or time.time())
+    units.timestamp(when)
+    return when
+
+
 class Listener(Protocol):
     def on_waiting(self, name: str, reason: str, message: str) -> None: ...
 
@@ -33,12 +42,12 @@ class Listener(Protocol):
 
 class PodLaunch(Launch):
     def __init__(
-        self, context: PodContext, key: str, containers: Sequence[Container], *, resumed: bool
+        self, context: PodContext, pod: Pod, key: str, containers: Sequence[Container], *, resumed: bool
     ) -> None:
         unit = context.record.unit(key)
         self.attempt = unit.attempt if resumed else unit.attempt + 1
         self.id = launch_id(context.pod, key, self.attempt)
-        self.pod = context.pod
+        self.pod = pod
         self.containers = containers
         self.resumed = resumed
         self.saved = unit.saved if resumed else {}
@@ -57,13 +66,13 @@ class PodLaunch(Launch):
         self._report(container, lambda to: to.on_waiting(container, str(reason), str(message)))
 
     def running(self, container: str, *, ready: bool = True, at: float | None = None) -> None:
-        when = float(at or time.time())
+        when = _moment(at)
         self._report(container, lambda to: to.on_running(container, bool(ready), when))
 
     def exited(
         self, container: str, code: int, reason: str = "", message: str = "", *, at: float | None = None
     ) -> None:
-        when, number = float(at or time.time()), (int(code) + 2**31) % 2**32 - 2**31  # The API's int32.
+        when, number = _moment(at), (int(code) + 2**31) % 2**32 - 2**31  # The API's int32.
         self._report(container, lambda to: to.on_exited(container, number, str(reason), str(message), when))
 
     def set_ips(self, ips: Sequence[str]) -> None:
@@ -72,7 +81,7 @@ class PodLaunch(Launch):
                 self._context.record.ips = addresses
                 self._context.changed(checkpoint=True)
 
-        self._call(functools.partial(store, [str(ip) for ip in ips]))
+        self._call(functools.partial(store, [str(ipaddress.ip_address(ip)) for ip in ips]))
 
     def event(self, reason: str, message: str, *, warning: bool = False) -> None:
         tell = self._context.warning if warning else self._context.normal
@@ -95,6 +104,7 @@ class PodLaunch(Launch):
     async def listen(self, port: int, host: str | None = None) -> Sequence[socket.socket]:
         if not self._context.needs(Step.NETWORK):
             raise WagidError("a runtime that calls listen() must have Step.NETWORK in its needs")
+        self._context.listening = True
         return await self._await(self._context.parts.network.listen(self._context.pod, port, host))
 
     async def stop_requested(self) -> Stop:

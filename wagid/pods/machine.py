@@ -18,6 +18,7 @@ from wagid.pods.unit import Unit
 
 log = logging.getLogger(__name__)
 
+RETURN_SECONDS = 5
 _LOST = "The container could not be located when the pod was terminated"
 
 
@@ -75,6 +76,7 @@ class PodMachine:
 
     async def run(self) -> None:
         """Returns when nothing is left of the pod. Cancelling leaves it as it is, for the next daemon."""
+        lookout = asyncio.create_task(self._refuse_if_unserved()) if self.record.ips else None
         try:
             await self._walker.walk(
                 {
@@ -93,9 +95,18 @@ class PodMachine:
                 }
             )
         finally:
-            if self._active_deadline:
-                self._active_deadline.cancel()
+            for waiting in (self._active_deadline, lookout):
+                if waiting:
+                    waiting.cancel()
             await asyncio.gather(*(unit.abandon() for unit in self.units.values()))
+
+    async def _refuse_if_unserved(self) -> None:
+        """Clients wait on the last daemon's sockets. If the pod does not come back, close those."""
+        await asyncio.sleep(RETURN_SECONDS)
+        members = self.record.containers.values()
+        await self._until(lambda: self.context.listening or not any(member.ready for member in members))
+        if not self.context.listening:
+            await self._parts.network.unlisten(self.record.pod)
 
     def _changed(self) -> None:
         self._progress.set()
@@ -279,7 +290,7 @@ class PodMachine:
         if not self.record.runtime:
             return None
         try:
-            runtime = await self._parts.policy.runtime(self.record.runtime)
+            runtime = await self._parts.policy.runtime(self.record.runtime, pod.uid)
         except Refused:
             log.warning("%s: its runtime %r is gone, and cannot clean up after it", pod, self.record.runtime)
         else:
@@ -288,6 +299,7 @@ class PodMachine:
 
     async def _linger(self) -> Signal:
         self._gate.left(self.record.pod)
+        self._parts.policy.let_go(self.record.pod.uid)
         await self._until(lambda: self.record.gone)
         await self._parts.logs.remove(self.record.pod)
         await self._parts.checkpoints.remove(self.record.pod.uid)

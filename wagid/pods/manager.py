@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable
 
+from wagid.contracts.runtime import Runtime
 from wagid.model import Pod, Usage
 from wagid.pods.context import Parts
 from wagid.pods.gate import Gate
@@ -12,6 +13,9 @@ from wagid.pods.record import PodRecord
 from wagid.pods.view import PodView
 
 log = logging.getLogger(__name__)
+
+# Well within the 10 s that metrics-server waits, so that one stuck runtime does not hide the others' pods.
+USAGE_SECONDS = 4
 
 
 class PodManager:
@@ -95,19 +99,24 @@ class PodManager:
 
     async def usage(self) -> dict[tuple[str, str], Usage]:
         """What running containers have used, by pod UID and container name."""
-        uids, runtimes = {}, {}
+        uids, runtimes, usage = {}, set(), {}
         for view in self._views.values():
             for launch in view.launches().values():
-                uids[launch.id], runtimes[view.runtime_name] = view.pod.uid, view.machine.context.runtime
-        usage = {}
-        for name, runtime in runtimes.items():
+                uids[launch.id] = view.pod.uid
+                runtimes.add(view.machine.context.runtime)
+
+        async def ask(runtime: Runtime) -> None:
             try:
-                measured = await runtime.usage()
+                measured = await asyncio.wait_for(runtime.usage(), USAGE_SECONDS)
                 usage.update(
                     {(uids[key], part): used for (key, part), used in measured.items() if key in uids}
                 )
             except Exception as error:
-                log.warning("the %s runtime gave no usage: %s", name, error)
+                log.warning(
+                    "the %s runtime gave no usage: %s", runtime.name, str(error) or "it took too long"
+                )
+
+        await asyncio.gather(*map(ask, runtimes))
         return usage
 
     async def close(self) -> None:

@@ -45,6 +45,14 @@ class Mirrors:
         self._wanted = {pod.uid: pod for pod in pods}
         self._changed.set()
 
+    def add(self, pod: Pod) -> Json | None:
+        """Want this one too. If that is news and it still has a mirror, returns the mirror."""
+        if self._wanted is None or pod.uid in self._wanted:
+            return None
+        self._wanted[pod.uid] = pod
+        self._changed.set()
+        return next((item for item in (self._shown or {}).values() if mirrored_uid(item) == pod.uid), None)
+
     def replace(self, mirrors: Iterable[Json]) -> None:
         self._shown = {mirror["metadata"]["uid"]: mirror for mirror in mirrors}
         self._changed.set()

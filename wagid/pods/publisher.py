@@ -3,19 +3,24 @@
 import asyncio
 import contextlib
 import logging
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
 from wagid.backoff import Backoff
 from wagid.cluster.client import Api, ApiError, Conflict, NotFound, Unreachable
-from wagid.model import Json
+from wagid.model import Json, Pod
+from wagid.pods import restarts, status
 from wagid.pods.checkpoints import Checkpoints
+from wagid.pods.record import spec_of
 from wagid.pods.view import PodView
 
 log = logging.getLogger(__name__)
 
 # Most pods are Ready sooner than this, and so cost the API server one write instead of several.
 SETTLE_SECONDS = 0.5
+# A module that is swapped for another keeps its port open, so its pod should not drop out of its Services.
+SWAP_SECONDS = 2
 
 
 def pod_path(metadata: Json) -> str:
@@ -37,6 +42,27 @@ def covers(theirs: Any, ours: Any) -> bool:
     if isinstance(ours, list):
         return isinstance(theirs, list) and all(any(covers(other, item) for other in theirs) for item in ours)
     return bool(theirs == ours)
+
+
+def within_rules(pod: Pod, theirs: Json, ours: Json) -> Json:
+    """Ours, less what the API server would refuse it for: new life in a container that ended for good.
+
+    A pod that restarts as one unit does run such containers again.
+    """
+    if pod.spec.get("restartPolicy", "Always") == "Always":
+        return ours
+    allowed = dict(ours)
+    for key in {"initContainerStatuses", "containerStatuses"} & ours.keys():
+        final = {
+            item["name"]: item
+            for item in theirs.get(key, [])
+            if (end := item["state"].get("terminated"))
+            and not restarts.container_restarts(pod, spec_of(pod, item["name"]), end["exitCode"])
+        }
+        allowed[key] = [
+            item if "terminated" in item["state"] else final.get(item["name"], item) for item in ours[key]
+        ]
+    return allowed
 
 
 def patch_for(uid: str, wanted: Json) -> Json:
@@ -123,7 +149,11 @@ class Publisher:
 
     async def _send(self, target: _Target, view: PodView) -> None:
         record = view.machine.record
-        wanted, ended = view.status(), bool(record.phase)
+        while time.monotonic() < view.machine.context.swapped_at + SWAP_SECONDS:
+            if record.phase or status.is_ready(view.status()):
+                break
+            await asyncio.sleep(0.05)
+        wanted, ended = within_rules(view.pod, target.status, view.status()), bool(record.phase)
         if any(container.exit_code is not None for container in record.containers.values()):
             # Once the cluster has heard that a container ended, a crash must not make it run again.
             await self._checkpoints.written(view.pod.uid)

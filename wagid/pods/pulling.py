@@ -1,26 +1,18 @@
 """Getting one container's image, with the Events that the kubelet records."""
 
+import contextlib
 import time
 from pathlib import Path
 
+from wagid.errors import WagidError
 from wagid.images import layouts
 from wagid.images.reference import default_policy
 from wagid.model import MANIFEST, Image, Json
 from wagid.pods.context import PodContext
 
 
-async def admit_changes(context: PodContext, name: str) -> None:
-    """An image can be changed after admission, and that must be no way round the hooks."""
-    pod = context.pod
-    index = pod.all_containers.index(context.spec(name))
-    if pod.images[index] != context.record.admitted_images[index]:
-        await context.parts.policy.admit(pod)
-        context.record.admitted_images = pod.images
-
-
-async def pull(context: PodContext, name: str) -> Image:
-    await admit_changes(context, name)
-    spec = context.spec(name)
+async def pull(context: PodContext, spec: Json) -> Image:
+    name = spec["name"]
     reference, began = spec["image"], time.monotonic()
     policy = spec.get("imagePullPolicy") or default_policy(reference)
     manifest = context.pod.annotations.get(MANIFEST) if context.pod.static else None
@@ -44,20 +36,22 @@ async def pull(context: PodContext, name: str) -> Image:
     return result.image
 
 
-async def restore(context: PodContext, name: str) -> Image:
+async def restore(context: PodContext, spec: Json) -> Image:
     """The very image that the container ran before the daemon restarted, if it is still here."""
-    record = context.record.containers[name]
-    spec = context.spec(name)
+    record = context.record.containers[spec["name"]]
     image = record.digest and await context.parts.images.restore(
         record.image, record.digest, spec.get("command") or (), spec.get("args") or ()
     )
-    return image or await pull(context, name)
+    return image or await pull(context, spec)
 
 
 async def _pull_secrets(context: PodContext) -> list[Json]:
     pod = context.pod
     names = [item["name"] for item in pod.spec.get("imagePullSecrets") or [] if item.get("name")]
-    found = {name: await context.parts.fetch("secrets", pod.namespace, name) for name in names}
+    found: dict[str, Json | None] = dict.fromkeys(names)
+    for name in found:
+        with contextlib.suppress(WagidError):  # The image may need none of them.
+            found[name] = await context.parts.fetch("secrets", pod.namespace, name)
     if missing := [name for name, secret in found.items() if secret is None]:
         context.warning(
             "FailedToRetrieveImagePullSecret",

@@ -10,12 +10,22 @@ from wagid.model import Json, Pod
 
 Kind = Literal["init", "sidecar", "app"]
 WHOLE_POD = ""  # The key of a unit that holds all containers.
+MAX_MESSAGE = 4096  # Characters. A status that is too big for the API server could never be written.
 
 
 def kind_of(pod: Pod, spec: Json) -> Kind:
     if all(spec["name"] != init["name"] for init in pod.init_containers):
         return "app"
     return "sidecar" if spec.get("restartPolicy") == "Always" else "init"
+
+
+def spec_of(pod: Pod, name: str) -> Json:
+    return next(spec for spec in pod.all_containers if spec["name"] == name)
+
+
+def terms(pod: Pod) -> tuple[object, ...]:
+    """What a pod's owner can change after admission, and admission may care about."""
+    return pod.labels, pod.annotations, pod.spec
 
 
 @dataclass(slots=True)
@@ -48,7 +58,7 @@ class ContainerRecord:
     def wait(self, reason: str, message: str = "") -> None:
         if self.exit_code is not None:
             self.last_state = self.state
-        self.state = {"waiting": {"reason": reason, **({"message": message} if message else {})}}
+        self.state = {"waiting": {"reason": reason, **_told(message)}}
         self.started = self.ready = False
 
     def run(self, at: float) -> None:
@@ -64,7 +74,7 @@ class ContainerRecord:
                 "reason": reason or ("Error" if code else "Completed"),
                 "startedAt": self.state.get("running", {}).get("startedAt", finished),
                 "finishedAt": finished,
-                **({"message": message} if message else {}),
+                **_told(message),
                 **({"containerID": self.container_id} if self.container_id else {}),
             }
         }
@@ -76,6 +86,7 @@ class UnitRecord:
     attempt: int = -1  # Of the last launch.
     live: bool = False  # That launch is under way.
     done: bool = False  # It never runs again.
+    again: bool = False  # That launch was stopped in order to run again, whatever its exit code.
     crashes: int = 0  # In a row.
     saved: Json = field(default_factory=dict)
     previous_saved: Json = field(default_factory=dict)
@@ -86,7 +97,7 @@ class PodRecord:
     pod: Pod
     start_time: float = field(default_factory=time.time)
     runtime: str = ""  # Set once the pod is admitted.
-    admitted_images: list[str] = field(default_factory=list)  # As the admission hooks last saw them.
+    admitted: Pod | None = None  # The last version that was let in. Containers start from this one.
     ips: list[str] = field(default_factory=list)
     set_up: bool = False
     reason: str = ""  # Why the pod is held, or why it failed.
@@ -110,6 +121,9 @@ class PodRecord:
         if status.get("phase") in ("Succeeded", "Failed"):
             record.phase, record.reason = status["phase"], status.get("reason", "")
             record.message = status.get("message", "")
+        for condition in status.get("conditions", []):
+            if since := condition.get("lastTransitionTime"):
+                record.transitions[condition["type"]] = [condition["status"], since]
         images = {spec["name"]: spec.get("image", "") for spec in pod.all_containers}
         for known in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
             record.containers[known["name"]] = ContainerRecord(
@@ -141,8 +155,10 @@ class PodRecord:
         self.ips = list(ips)
 
     def to_json(self) -> Json:
+        admitted = self.admitted or self.pod
         return {
             **_shallow(self),
+            "admitted": None if terms(admitted) == terms(self.pod) else admitted.raw,
             "pod": self.pod.raw,
             "static": self.pod.static,
             "containers": {name: _shallow(container) for name, container in self.containers.items()},
@@ -152,10 +168,16 @@ class PodRecord:
     @classmethod
     def from_json(cls, data: Json) -> "PodRecord":
         values = dict(data)
-        values["pod"] = Pod(data["pod"], static=values.pop("static"))
+        static = values.pop("static")
+        values["pod"] = Pod(data["pod"], static)
+        values["admitted"] = Pod(data["admitted"] or data["pod"], static)
         values["containers"] = {name: ContainerRecord(**item) for name, item in data["containers"].items()}
         values["units"] = {key: UnitRecord(**item) for key, item in data["units"].items()}
         return cls(**values)
+
+
+def _told(message: str) -> Json:
+    return {"message": message[:MAX_MESSAGE]} if message else {}
 
 
 def _shallow(record: Any) -> Json:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from wagid import units
 from wagid.model import Json, Pod
-from wagid.pods.record import ContainerRecord, PodRecord, kind_of
+from wagid.pods.record import MAX_MESSAGE, WHOLE_POD, ContainerRecord, PodRecord, kind_of
 
 
 def build(record: PodRecord, host_ips: Sequence[str], now: float) -> Json:
@@ -19,7 +19,7 @@ def build(record: PodRecord, host_ips: Sequence[str], now: float) -> Json:
     if pod.init_containers:
         status["initContainerStatuses"] = [_container(record, spec) for spec in pod.init_containers]
     if record.reason:
-        status.update(reason=record.reason, message=record.message)
+        status.update(_cause(record))
     if "generation" in pod.metadata:
         status["observedGeneration"] = pod.metadata["generation"]
     for name, ips in (("hostIP", host_ips), ("podIP", record.ips)):
@@ -51,6 +51,19 @@ def incomplete_init(record: PodRecord) -> list[str]:
     return [spec["name"] for spec in record.pod.init_containers if not _complete(record, spec)]
 
 
+def note_transitions(record: PodRecord, now: float) -> bool:
+    """Remember when each condition changed. Says whether the pod became Ready, or stopped being so."""
+    before = record.transitions.get("Ready", ["False"])[0]
+    for condition in _conditions(record):
+        _stamped(record, condition, now)
+    return record.transitions["Ready"][0] != before
+
+
+def _cause(record: PodRecord) -> Json:
+    """A hook may have worded it."""
+    return {"reason": str(record.reason), "message": record.message[:MAX_MESSAGE]}
+
+
 def _apps(record: PodRecord) -> list[ContainerRecord]:
     return [record.containers[spec["name"]] for spec in record.pod.containers]
 
@@ -68,13 +81,17 @@ def _ready(record: PodRecord, spec: Json) -> bool:
 def _container(record: PodRecord, spec: Json) -> Json:
     container = record.containers[spec["name"]]
     if record.reason and not record.runtime:
-        untouched = {"reason": record.reason, "message": record.message}
+        untouched = _cause(record)
     else:
         untouched = {"reason": "PodInitializing" if record.pod.init_containers else "ContainerCreating"}
+    state, last_state = container.state, container.last_state
+    unit = record.units.get(spec["name"]) or record.units.get(WHOLE_POD)
+    if unit and unit.again and container.exit_code is not None and not record.phase:
+        state, last_state = {}, state  # Under some restart policies, `terminated` cannot be taken back.
     return {
         "name": spec["name"],
-        "state": container.state or {"waiting": untouched},
-        "lastState": container.last_state,
+        "state": state or {"waiting": untouched},
+        "lastState": last_state,
         "ready": _ready(record, spec),
         "started": container.started,
         "restartCount": container.restart_count,

@@ -14,7 +14,7 @@ from wagid.pods import containers, pulling, restarts, states
 from wagid.pods.attempt import Attempt
 from wagid.pods.context import PodContext, explain, setup_backoff
 from wagid.pods.launch import PodLaunch
-from wagid.pods.record import WHOLE_POD
+from wagid.pods.record import WHOLE_POD, spec_of
 from wagid.pods.states import Signal, UnitState
 
 # How long the cause of a failed pull stands as the reason before it turns into ImagePullBackOff.
@@ -32,6 +32,7 @@ class Unit:
         self._names: Sequence[str] = list(context.record.containers) if key == WHOLE_POD else [key]
         self._members = [context.record.containers[name] for name in self._names]
         self._references = self._wanted()  # Those that the steps so far were taken for.
+        self._pod = context.record.admitted or context.pod  # The version that the next launch is made from.
         self._images: dict[str, Image] = {}
         self._pull_backoff = Backoff(context.parts.config.backoff_first, context.parts.config.backoff_limit)
         self._pull_failure: tuple[str, Exception] | None = None
@@ -57,11 +58,12 @@ class Unit:
         self._walker.poke()
 
     async def wait(self) -> None:
-        await asyncio.wait([self._task])
+        """Until it has ended. A bug in its steps is raised here, lest it pass for an ending."""
+        await asyncio.shield(self._task)
 
     async def abandon(self) -> None:
         self._task.cancel()
-        await self.wait()
+        await asyncio.wait([self._task])
         if self.attempt:
             await self.attempt.abandon()
 
@@ -85,7 +87,7 @@ class Unit:
                 UnitState.STOPPING: self._stop,
             }
         )
-        self.record.live, self.record.done = False, True
+        self.record.live, self.record.again, self.record.done = False, False, True
         self._images, self._next = {}, None
         self._context.changed(checkpoint=True)
 
@@ -121,11 +123,11 @@ class Unit:
     async def _pull(self) -> Signal:
         for name in self._names:
             try:
+                if name == self._names[0] and not self._resuming:
+                    self._pod = await self._context.admit_changes(self._names)
                 if self._context.needs(Step.IMAGES):
                     fetch = pulling.restore if self._resuming else pulling.pull
-                    self._images[name] = await fetch(self._context, name)
-                elif not self._resuming:
-                    await pulling.admit_changes(self._context, name)
+                    self._images[name] = await fetch(self._context, spec_of(self._pod, name))
             except Exception as error:
                 message = f'Failed to pull image "{self._context.spec(name)["image"]}": {explain(error)}'
                 self._context.warning("Failed", message, name)
@@ -155,10 +157,10 @@ class Unit:
         context, resumed, reason = self._context, self._resuming, "CreateContainerConfigError"
         try:
             resolved = [
-                await containers.resolve(context, name, self._images.get(name), resumed=resumed)
+                await containers.resolve(context, self._pod, name, self._images.get(name), resumed=resumed)
                 for name in self._names
             ]
-            launch = PodLaunch(context, self._key, resolved, resumed=resumed)
+            launch = PodLaunch(context, self._pod, self._key, resolved, resumed=resumed)
             reason = "CreateContainerError"
             try:
                 await context.runtime.prepare(launch)
@@ -188,6 +190,7 @@ class Unit:
         (launch, doomed), self._next = self._next, None
         if self.attempt:
             why = f"Container {self._key or self._context.pod.name} definition changed, will be restarted"
+            self.record.again = True
             self.attempt.halt(self._context.pod.grace_period, why, replaced=True)
             await self.attempt.wait()
             self.attempt, self.record.live = None, False
@@ -221,7 +224,7 @@ class Unit:
         record.attempt, record.saved, record.previous_saved = launch.attempt, launch.saved, record.saved
         self._wait("PodInitializing" if context.pod.init_containers else "ContainerCreating", "")
         counts = [(member.restart_count, member.container_id) for member in self._members]
-        record.live = True
+        record.live, record.again = True, False
         for index, member in enumerate(self._members):
             suffix = f"-{index}" if self._key == WHOLE_POD else ""
             member.restart_count, member.container_id = launch.attempt, f"wagid://{launch.id}{suffix}"
@@ -242,10 +245,8 @@ class Unit:
         if self._key == WHOLE_POD:
             again = restarts.pod_restarts(pod, dict(zip(self._names, codes, strict=True)))
         else:
-            unhealthy = bool(attempt and attempt.unhealthy)
-            spec = self._context.spec(self._key)
-            again = restarts.container_restarts(pod, spec, codes[0] or 0, unhealthy=unhealthy)
-        if self._stopping or not again:
+            again = restarts.container_restarts(pod, self._context.spec(self._key), codes[0] or 0)
+        if self._stopping or not (again or self.record.again):
             return Signal.DONE
         ran = time.monotonic() - attempt.began if attempt else 0
         limit = self._context.parts.config.backoff_limit

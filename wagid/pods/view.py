@@ -1,11 +1,12 @@
 """One pod, as the node's APIs see it."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from wagid.contracts.runtime import Exec, LogLine, LogQuery, Step
-from wagid.errors import Unsupported, WagidError
+from wagid.contracts.runtime import Exec, LogLine, LogQuery, Runtime, Step
+from wagid.errors import Refused, Unsupported, WagidError
 from wagid.model import Json, Pod
 from wagid.pods import status
 from wagid.pods.launch import PodLaunch, launch_id
@@ -52,8 +53,7 @@ class PodView:
             )
         earlier = previous and not between
         attempt, lines = member.restart_count - earlier, None
-        if unit:
-            runtime = await self._context.parts.policy.runtime(self._record.runtime)
+        if unit and (runtime := await self._runtime()):
             saved = unit.previous_saved if earlier else unit.saved
             lines = await runtime.logs(launch_id(self.pod, key, attempt), saved, container, query)
         async for line in lines or self._context.parts.logs.read(self.pod, container, attempt, query):
@@ -80,6 +80,14 @@ class PodView:
             if unit.attempt
             for container in unit.attempt.launch.containers
         }
+
+    async def _runtime(self) -> Runtime | None:
+        """The version that the pod runs on, or else the present one. Logs outlive a removed hook."""
+        if self.machine.units:
+            return self._context.runtime
+        with contextlib.suppress(Refused):
+            return await self._context.parts.policy.runtime(self._record.runtime)
+        return None
 
     def _member(self, container: str) -> ContainerRecord:
         if container not in self._record.containers:

@@ -31,8 +31,17 @@ class Homes:
 
 def claim(data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> Homes:
     """Only wagid can enter either home: workers are handed descriptors of what is inside."""
-    disk, memory = data_dir / "disk-volumes", run_dir / "memory-volumes"
+    disk = data_dir / "disk-volumes"
     paths.claim(disk, 0o700)
+    memory = claim_in_memory(run_dir / "memory-volumes", tmpfs_dir)
+    if not is_in_memory(memory):
+        log.warning("Secrets are kept on disk: neither %s nor %s is on a tmpfs", memory, tmpfs_dir)
+    return Homes(disk, memory)
+
+
+def claim_in_memory(memory: Path, tmpfs_dir: Path) -> Path:
+    """Claim a private directory at `memory`, or if that is on disk, one in `tmpfs_dir` that it links to."""
+    run_dir = memory.parent
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         if memory.is_symlink() and not _is_private(Path(os.readlink(memory))):
@@ -42,18 +51,20 @@ def claim(data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> Homes:
     except OSError as error:
         raise WagidError(f"{error.filename or memory}: {error.strerror}") from error
     paths.claim(memory, 0o700)
-    if not is_in_memory(memory):
-        log.warning("Secrets are kept on disk: neither %s nor %s is on a tmpfs", memory, tmpfs_dir)
-    return Homes(disk, memory.resolve())
+    return memory.resolve()
 
 
 def release(homes: Homes) -> None:
-    """Unlock both, and leave no empty directory behind in a shared tmpfs."""
-    with contextlib.suppress(OSError):
-        if set(os.listdir(homes.memory)) == {paths.MARK, _BACK_LINK}:
-            paths.remove_tree(homes.memory)
-    paths.release(homes.memory)
+    release_in_memory(homes.memory)
     paths.release(homes.disk)
+
+
+def release_in_memory(memory: Path) -> None:
+    """Unlock it, and leave no empty directory behind in a shared tmpfs."""
+    with contextlib.suppress(OSError):
+        if set(os.listdir(memory)) == {paths.MARK, _BACK_LINK}:
+            paths.remove_tree(memory)
+    paths.release(memory)
 
 
 def is_in_memory(path: Path) -> bool:
