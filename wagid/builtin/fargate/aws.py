@@ -1,8 +1,8 @@
 """Calls to AWS, made on threads, with every failure as one kind of error."""
 
 import asyncio
-import importlib
 import logging
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -33,13 +33,19 @@ class AwsError(WagidError):
         return self.code in _THROTTLED
 
 
-async def load_sdk() -> None:
+def load_sdk() -> str | None:
+    """Import boto3, which is slow, and return the region that AWS's own settings give."""
     try:
-        await asyncio.to_thread(importlib.import_module, "boto3")
+        import boto3
+        from botocore.exceptions import BotoCoreError
     except ImportError:
         raise WagidError("the fargate runtime needs boto3: run pip install 'wagid[fargate]'") from None
     # At debug level it logs whole requests, with credentials and the values of Secrets.
     logging.getLogger("botocore").setLevel(logging.WARNING)
+    try:
+        return os.environ.get("AWS_REGION") or boto3.Session().region_name
+    except BotoCoreError as error:
+        raise WagidError(f"the AWS configuration cannot be used: {error}") from None
 
 
 def jittered(seconds: float) -> float:

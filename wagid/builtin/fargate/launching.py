@@ -160,12 +160,11 @@ class TaskLaunch:
             expected = self._stop.is_set() or code == "EssentialContainerExited"
             message = f"ECS task {task_id(task['taskArn'])}: {status.stop_reason(task)}"
             launch.event(code, message, warning=not expected)
-        if launch.pod.spec.get("restartPolicy") == "OnFailure" and not self._stop.is_set():
-            for container in launch.containers:  # One that failed must not wait for the others to finish.
-                state = self.states.get(container.name, Exited(0))
-                if container.kind == "app" and isinstance(state, Exited) and state.code:
-                    self._stop_reason = f"Container {container.name} failed, so its pod restarts"
-                    self._stop.set()
+        if not (is_stopping(task) or self._stop.is_set()):
+            policy = launch.pod.spec.get("restartPolicy", "Always")
+            if reason := status.why_over(policy, launch.containers, self.states):
+                self._stop_reason = reason
+                self._stop.set()
 
     def _report(self, name: str, state: State, task: Json) -> None:
         launch, before = self._launch, self.states.get(name)

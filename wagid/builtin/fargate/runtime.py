@@ -44,9 +44,9 @@ class FargateRuntime(Runtime):
                 "the fargate runtime needs a node that runs with --runtime fargate --runtime-config FILE"
             )
             raise Refused(message, "RuntimeNotConfigured")
-        self._settings = await asyncio.to_thread(settings.load, context.config_file)
+        region = await asyncio.to_thread(aws.load_sdk)
+        self._settings = await asyncio.to_thread(settings.load, context.config_file, region)
         self._taints = settings.taints(self._settings, os.environ)
-        await aws.load_sdk()
         self._ecs = Ecs(self._settings, context.node_name)
         self._logs = aws.Service("logs", self._settings.region, self._settings.poll_interval)
         self._health = Health(self._ecs)

@@ -100,7 +100,7 @@ def _interval(value: Any) -> float:
 
 
 KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
-    "Region": ("region", _text(r"[a-z]{2,}(-[a-z]+)+-[0-9]+", "a region such as us-east-1")),
+    "Region": ("region", _text(r"|[a-z]{2,}(-[a-z]+)+-[0-9]+", "a region such as us-east-1")),
     "ClusterName": ("cluster", _text(r"[A-Za-z0-9_-]{0,255}", "a name of letters, digits, - and _")),
     "Subnets": ("subnets", _list(_text(r"subnet-\S+", "an ID such as subnet-0123abcd"), 1, 16)),
     "SecurityGroups": ("security_groups", _list(_text(r"sg-\S+", "an ID such as sg-0123abcd"), 0, 5)),
@@ -121,7 +121,7 @@ KEYS: dict[str, tuple[str, Callable[[Any], Any]]] = {
 _SPELLINGS = {key.lower(): key for key in KEYS}
 
 
-def load(path: Path) -> Settings:
+def load(path: Path, default_region: str | None = None) -> Settings:
     try:
         document = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
@@ -142,9 +142,11 @@ def load(path: Path) -> Settings:
             values[name] = read(value)
         except ValueError as error:
             raise WagidError(f"{path}: {key}: {error}") from None
-    for key in ("Region", "Subnets"):
-        if KEYS[key][0] not in values:
-            raise WagidError(f"{path}: {key} is required")
+    if not (region := values.get("region") or default_region):
+        raise WagidError(f"{path}: Region is required unless AWS_REGION or the AWS config file gives it")
+    values["region"] = region
+    if "subnets" not in values:
+        raise WagidError(f"{path}: Subnets is required")
     if values.get("log_group") and not values.get("execution_role"):
         raise WagidError(f"{path}: ExecutionRoleArn is required when CloudWatchLogGroupName is set")
     return Settings(**{name: value for name, value in values.items() if value != ""})

@@ -1,6 +1,6 @@
 """What a task's description says about the pod's containers. No I/O."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wagid.builtin.fargate.ecs import is_stopped, is_stopping
@@ -77,6 +77,17 @@ def states(task: Json, containers: Sequence[Container]) -> dict[str, State]:
     return found
 
 
+def why_over(policy: str, containers: Sequence[Container], found: Mapping[str, State]) -> str:
+    """Why the task has to be stopped now, if it does. ECS can leave it waiting on a dependency for ever."""
+    codes = {name: state.code for name, state in found.items() if isinstance(state, Exited)}
+    for container in containers:
+        fatal = container.kind == "init" or (container.kind == "app" and policy != "Never")
+        if fatal and codes.get(container.name):
+            return f"Container {container.name} failed"
+    done = all(container.name in codes for container in containers if container.kind == "app")
+    return "Its containers have all ended" if done else ""
+
+
 def _state(task: Json, own: Json, container: Container) -> State | None:
     status = task.get("lastStatus")
     ending = is_stopping(task) or status in _WINDING_DOWN
@@ -85,10 +96,10 @@ def _state(task: Json, own: Json, container: Container) -> State | None:
             return Running(ready=False)  # ECS may start it again.
         return _exited(task, own)
     if own.get("lastStatus") == "STOPPED":
-        # Why it has no exit code is known only once the task has stopped, which other containers can delay.
-        return _exited(task, own) if own.get("reason") and not ending else None
+        # While the task stops, its exit code may still come.
+        return None if ending else _exited(task, own)
     if own.get("lastStatus") == "RUNNING":
-        return Running(ready=not ending and status != "ACTIVATING")
+        return Running(ready=not ending)
     if status == "RUNNING":  # A task runs only once all its containers have started.
         return Exited(0) if container.kind == "init" else Running(ready=not ending)
     return None if ending else Waiting("ContainerCreating", own.get("reason") or f"The task is {status}")
