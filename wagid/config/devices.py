@@ -25,7 +25,7 @@ class DeviceSettings(Settings):
         (), description="Globs of block devices, /dev/mem and their like that may be handed out all the same"
     )
     device_offline_grace: Seconds = Field(
-        "5m", ge=0, description="How long a device that has gone stays listed as unhealthy"
+        300, ge=0, description="How long a device that has gone stays listed as unhealthy"
     )
     discovery_handlers_dir: Annotated[Location, Also(env="DISCOVERY_HANDLERS_DIRECTORY")] = Field(
         default_factory=_handlers_dir,

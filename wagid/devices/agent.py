@@ -76,6 +76,8 @@ class Agent:
         claims = Claims(api, config.node_name, self._around.prepared, self._dra_instance)
         self._driver = Driver(host.layout, claims, self._review.set)
         self._publisher = api and slices.Publisher(api, config.node_name, self._pools, self._review.set)
+        # Once the driver has served, the kubelet may come back to unprepare a claim even after a reboot.
+        self._dra_mark = config.data_dir / "served-dra"
         self._books: dict[str, books.ClusterBook] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -167,14 +169,18 @@ class Agent:
                 if stem not in self.offers:
                     self.offers[stem] = Offer(configuration, self._book(configuration), self._around)
                 await self.offers[stem].update(configuration)
-            # Once it has served, the kubelet may come back to unprepare a claim even after a reboot.
-            if any(each.dra for each in wanted.values()) or self._driver.endpoint.parent.exists():
-                self._spawn("the DRA driver", self._driver.serve)
-                if self._publisher:
-                    self._spawn("ResourceSlices", self._publisher.run)
+            if any(each.dra for each in wanted.values()) or self._dra_mark.exists():
+                self._start_dra()
             if self._sources.complete:
                 self._around.links.sweep(lambda name: instance_of(name) in self.offers)
             self._review.set()
+
+    def _start_dra(self) -> None:
+        with contextlib.suppress(OSError):
+            self._dra_mark.touch()
+        self._spawn("the DRA driver", self._driver.serve)
+        if self._publisher:
+            self._spawn("ResourceSlices", self._publisher.run)
 
     def _book(self, configuration: Configuration) -> books.Book:
         namespace = configuration.namespace
@@ -257,4 +263,5 @@ class Agent:
             "lastTimestamp": now,
         }
         with contextlib.suppress(WagidError, TimeoutError):
-            await asyncio.wait_for(self._api.create(f"/api/v1/namespaces/{namespace}/events", event), 2)
+            async with asyncio.timeout(2):
+                await self._api.create(f"/api/v1/namespaces/{namespace}/events", event)

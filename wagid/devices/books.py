@@ -62,7 +62,6 @@ class ClusterBook(Mirror):
             if known:
                 self.drop(known)
             return None
-        found["metadata"].pop("managedFields", None)
         self.put(found)
         return found
 

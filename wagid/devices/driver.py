@@ -35,7 +35,7 @@ class Driver(registration_pb2_grpc.RegistrationServicer):
     def __init__(self, layout: Layout, claims: Claims, changed: Callable[[], object]) -> None:
         self.registered = False
         self.problem = ""
-        self.endpoint = layout.root / "plugins" / names.DRIVER / "dra.sock"
+        self._endpoint = layout.root / "plugins" / names.DRIVER / "dra.sock"
         self._registration = layout.registry / f"{names.DRIVER}-reg.sock"
         self._claims, self._changed = claims, changed
 
@@ -50,10 +50,11 @@ class Driver(registration_pb2_grpc.RegistrationServicer):
             await asyncio.sleep(backoff.next())
 
     async def _session(self) -> None:
-        paths, servers = (self.endpoint, self._registration), []
+        paths, servers = (self._endpoint, self._registration), []
         try:
             for path, add in zip(paths, (self._add_services, self._add_registration), strict=True):
                 path.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
+                kubelet.refuse_if_served(path)
                 servers.append(await transport.serve(path, add))
             own = [kubelet.identity(path) for path in paths]
             async for _ in inotify.changes(*(path.parent for path in paths)):
@@ -80,7 +81,7 @@ class Driver(registration_pb2_grpc.RegistrationServicer):
         self, request: registration_pb2.InfoRequest, context: _Context
     ) -> registration_pb2.PluginInfo:
         return registration_pb2.PluginInfo(
-            type="DRAPlugin", name=names.DRIVER, endpoint=str(self.endpoint), supported_versions=VERSIONS
+            type="DRAPlugin", name=names.DRIVER, endpoint=str(self._endpoint), supported_versions=VERSIONS
         )
 
     async def NotifyRegistrationStatus(

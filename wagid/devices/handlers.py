@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import re
-import socket
 import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ import grpc
 
 from wagid.backoff import Backoff
 from wagid.contracts.devices import Device, DeviceQuery
+from wagid.devices import kubelet
 from wagid.errors import WagidError
 from wagid.host import state
 from wagid.model import DeviceNode, Mount
@@ -61,10 +61,7 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
             ]
         try:
             self.path.parent.mkdir(layout.PRIVATE, parents=True, exist_ok=True)
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.setblocking(False)
-                if probe.connect_ex(str(self.path)) == 0:
-                    raise WagidError(f"another agent listens on {self.path}")
+            kubelet.refuse_if_served(self.path)
             self._server = await transport.serve(
                 self.path, lambda server: discovery_pb2_grpc.add_RegistrationServicer_to_server(self, server)
             )

@@ -71,7 +71,8 @@ class Holdings:
         while True:
             self._asleep = not claims() and not self.holders
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), None if self._asleep else self._pause)
+                async with asyncio.timeout(None if self._asleep else self._pause):
+                    await self._wake.wait()
             self._wake.clear()
             self._asleep = False
             before = self.holders, self.problem

@@ -2,18 +2,21 @@
 
 import asyncio
 import contextlib
+import socket
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from wagid.devices import names
+from wagid.errors import WagidError
 from wagid.host import inotify
 from wagid.plugins.layout import Layout
 from wagid.plugins.waiting import Signal
 from wagid.protos import transport
 
 _PREFIX = "wagid-"
+_CANCEL_SECONDS = 3
 
 
 def identity(path: Path) -> tuple[int, int] | None:
@@ -22,6 +25,13 @@ def identity(path: Path) -> tuple[int, int] | None:
         if stat.S_ISSOCK((status := path.stat()).st_mode):
             return status.st_ino, status.st_mtime_ns
     return None
+
+
+def refuse_if_served(path: Path) -> None:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) == 0:
+            raise WagidError(f"another agent listens on {path}")
 
 
 @dataclass
@@ -50,6 +60,6 @@ class Kubelet:
 
 
 async def cancel(task: asyncio.Task[None] | None) -> None:
-    if task:
-        task.cancel()
-        await asyncio.wait([task])
+    """Again if need be: on Python 3.11, `asyncio.wait_for` can swallow a cancellation."""
+    while task and task.cancel():
+        await asyncio.wait([task], timeout=_CANCEL_SECONDS)

@@ -166,7 +166,8 @@ class Offer:
             ]
             pauses = [when - now for when in due if when and when > now] + ([] if done else [backoff.next()])
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), min(pauses, default=None))
+                async with asyncio.timeout(min(pauses, default=None)):
+                    await self._wake.wait()
 
     async def _reconcile(self) -> bool:
         """Whether all is as it should be."""

@@ -20,6 +20,8 @@ MAX_ATTRIBUTES = 32
 MAX_KEY_CHARACTERS = 32
 MAX_VALUE_BYTES = 64
 
+_PACE_SECONDS = 0.2
+
 # The devices of each Configuration, by stem; None while they are not known. No pools at all: do nothing yet.
 Pools = Mapping[str, list[Json] | None] | None
 
@@ -85,17 +87,19 @@ class Publisher:
             group.create_task(self._mirror.follow())
             while await self._wake.wait():
                 self._wake.clear()
-                problem = ""
+                problem, pause = "", _PACE_SECONDS
                 try:
                     await self._publish()
                     backoff.reset()
                 except WagidError as error:
                     passing = isinstance(error, Conflict | NotFound) and backoff.failures < 5
                     problem = "" if passing else f"ResourceSlices cannot be published: {error}"
-                    asyncio.get_running_loop().call_later(backoff.next(), self.wake)
+                    pause = backoff.next()
+                    self.wake()
                 if problem != self.problem:
                     self.problem = problem
                     self._changed()
+                await asyncio.sleep(pause)
 
     async def _publish(self) -> None:
         pools = self._pools()

@@ -54,7 +54,8 @@ class Mirror:
                 watching.cancel()
 
     def put(self, item: Json) -> None:
-        if not self._has_later(item):
+        item["metadata"].pop("managedFields", None)  # The watch leaves them out too.
+        if item != self.items.get(item["metadata"]["name"]) and not self._has_later(item):
             self.items[item["metadata"]["name"]] = item
             self._changed()
 

@@ -108,7 +108,8 @@ async def _one_watch(
     try:
         while True:
             try:
-                outcome = await asyncio.wait_for(lists.get(), seconds)
+                async with asyncio.timeout(seconds):
+                    outcome = await lists.get()
             except TimeoutError:
                 if not heard:
                     raise WagidError(f"watch gave no list within {seconds:g}s") from None

@@ -38,7 +38,8 @@ class Udev(DeviceBackend):
                 ids = identities([group[0] for group in groups], ids)
                 yield [self._device(ids[group[0].devpath], group, settings) for group in groups]
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), self.interval)
+                    async with asyncio.timeout(self.interval):
+                        await changed.wait()
                 await asyncio.sleep(SETTLE_SECONDS)
 
     def _device(self, id: str, group: Sequence[Entry], settings: Mapping[str, object]) -> Device:
