@@ -1,0 +1,47 @@
+"""Builds the .deb and the .rpm. `make deb` and `make rpm` run it in the development environment."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import deb
+import payload
+import rpm
+
+FORMATS = {"deb": deb, "rpm": rpm}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="+", choices=FORMATS)
+    parser.add_argument(
+        "--python", default="/usr/bin/python3", help="The Python that the package will run on"
+    )
+    parser.add_argument("--revision", default="1", help="Counts packages of one version")
+    parser.add_argument("--maintainer", default="The wagid maintainers <maintainers@wagid.invalid>")
+    parser.add_argument("--fast", action="store_true", help="Compress lightly")
+    parser.add_argument("--output", type=Path, default=payload.ROOT / "dist")
+    parser.add_argument("--cache", type=Path, default=payload.ROOT / "build" / "packages")
+    return parser.parse_args()
+
+
+def main() -> None:
+    options = parse()
+    cache, output = options.cache.absolute(), options.output.absolute()
+    for directory in (cache, output):
+        directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="work-", dir=cache) as work:
+        built = payload.build(Path(work), cache, options.python, options.revision, options.maintainer)
+        for name in dict.fromkeys(options.formats):
+            print(FORMATS[name].build(built, Path(work, name), output, fast=options.fast), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except FileNotFoundError as error:
+        sys.exit(f"{error.filename} is missing; docs/service.md lists what the build needs")
+    except subprocess.CalledProcessError as error:
+        sys.exit(f"{error.stdout or ''}{error.cmd[0]} failed with status {error.returncode}")
