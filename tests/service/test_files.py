@@ -1,0 +1,48 @@
+"""The units and the default configuration agree with each other and with the code."""
+
+import argparse
+import re
+
+from pydantic.alias_generators import to_camel
+
+from tests.support.tools import ROOT
+from wagid.config import Config, loading
+from wagid.config.fields import Reloadable
+from wagid.host import fdstore
+from wagid.network import modes
+from wagid.plugins import layout
+
+DEFAULT = ROOT / "etc/config.yaml"
+UNIT = (ROOT / "systemd/wagid.service").read_text()
+
+
+def load(path):
+    return loading.load(argparse.Namespace(config=path), {})
+
+
+def test_each_commented_setting_is_true(tmp_path):
+    (tmp_path / "empty.yaml").touch()
+    defaults = load(tmp_path / "empty.yaml")
+    assert load(DEFAULT) == defaults
+    fields = {to_camel(name): field for name, field in Config.model_fields.items()}
+    settings = re.findall(r"((?:^# .*\n)*)^#((\w+): .*)\n", DEFAULT.read_text(), re.MULTILINE)
+    assert len(settings) == len(re.findall(r"^#\w", DEFAULT.read_text(), re.MULTILINE)) > 0
+    for comment, line, key in settings:
+        (tmp_path / "one.yaml").write_text(line)
+        assert load(tmp_path / "one.yaml") == defaults or "Example" in comment, line
+        assert (Reloadable in fields[key].metadata) == ("(reload)" in comment), line
+
+
+def test_the_template_unit_differs_only_in_what_names_the_node():
+    template = (ROOT / "systemd/wagid@.service").read_text()
+    assert UNIT.partition("# From here on")[2] == template.partition("# From here on")[2] != ""
+
+
+def test_the_descriptor_store_has_room_for_all_that_the_daemon_sends():
+    room = int(re.search(r"^FileDescriptorStoreMax=(\d+)", UNIT, re.MULTILINE)[1])
+    assert room >= fdstore.NAMES_BUDGET // (len(modes.store_name(modes.SOCKETS, "uid")) + 1) > 5000
+
+
+def test_a_purge_knows_every_sign_of_a_kubelet():
+    words = re.split(r"[\s;]+", (ROOT / "packaging/scripts/purge.sh").read_text())
+    assert set(layout._KUBELET_FILES) <= set(words)
