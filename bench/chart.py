@@ -16,9 +16,7 @@ LEFT, SPAN, TOP, ROW = 215, 420, 58, 32
 
 def draw(ratios):
     scale, bottom = SPAN / max(ratios.values()), TOP + ROW * len(ratios)
-    shapes = [
-        '<text x="16" y="26" font-weight="bold">Requests a second, as a multiple of the baseline</text>'
-    ]
+    shapes = ['<text x="16" y="26" font-weight="bold">Requests a second, in baselines</text>']
     for row, (label, ratio) in enumerate(ratios.items()):
         top, width = TOP + ROW * row, ratio * scale
         shapes += [
@@ -32,9 +30,7 @@ def draw(ratios):
         f'<text x="{one}" y="{TOP - 11}" text-anchor="middle" font-size="11">baseline</text>',
     ]
     size = f'width="{LEFT + SPAN + 55}" height="{bottom + 6}"'
-    head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13" fill="#222">'
-    )
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
     return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>"])
 
 
