@@ -1,6 +1,7 @@
 """`wagid pods`, `logs`, `devices` and `check`, against real daemons."""
 
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -240,16 +241,25 @@ def test_client_ca_file_replaces_the_clusters_ca_and_is_followed(scratch, cluste
             return call(node, tls, "/healthz") == (200, "ok")
         return False
 
+    def visit(session):
+        with callers[1].wrap_socket(socket.create_connection((node.ip, node.port)), session=session) as link:
+            link.sendall(b"GET /healthz HTTP/1.1\r\nHost: node\r\n\r\n")
+            http.client.HTTPResponse(link).begin()
+            return link.session
+
     first, second = Authority.create("first"), Authority.create("second")
     callers = [caller(authority) for authority in (cluster.authority, first, second)]
     (ca_file := scratch / "ca.crt").write_bytes(first.cert_pem)
     with Node(scratch, cluster, ["--client-ca-file", ca_file]) as node:
         assert list(map(gets_in, callers)) == [False, True, False]
+        session = visit(None)
         ca_file.write_bytes(second.cert_pem)
         until(lambda: gets_in(callers[2]), node.log)
         ca_file.write_text("not a certificate")
         until(lambda: "keeps its certificates" in node.log(), node.log)
         assert list(map(gets_in, callers)) == [False, False, True]
+        with pytest.raises((ssl.SSLError, ConnectionError)):
+            visit(session)
 
 
 def test_a_reload_changes_the_log_level(node):

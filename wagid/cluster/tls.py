@@ -33,6 +33,9 @@ def client_context(server: Server, cert_pem: bytes = b"", key_pem: bytes = b"") 
 def server_context(cert_pem: bytes, key_pem: bytes, client_ca_pem: bytes) -> ssl.SSLContext:
     """Asks clients for a certificate, and lets in those that have none: they may bring a token."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    # A resumed session is not verified again, and each gives a new ticket: it would outlast its CA for ever.
+    context.num_tickets = 0
+    context.options |= ssl.OP_NO_TICKET
     _identify(context, cert_pem, key_pem)
     if client_ca_pem:
         _trust(context, client_ca_pem)
