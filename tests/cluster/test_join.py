@@ -64,6 +64,16 @@ def test_a_bad_join_names_its_cause_and_writes_nothing(words, wagid, scratch, ch
     assert not (scratch / "data").exists()
 
 
+async def test_joining_again_with_other_labels_restarts_a_running_node(cluster, words, wagid, scratch):
+    name = unique("node")
+    assert (await asyncio.to_thread(wagid, "join", *words, "--node-name", name))[0] == 0
+    async with Member(cluster, scratch, name, kubeconfig=None) as one:
+        await one.until()
+        assert (await asyncio.to_thread(wagid, "join", *words, "--node-labels=a=b"))[0] == 0
+        await eventually(lambda: one.restarts)
+    cluster.delete(one.path)
+
+
 def test_joining_again_waits_for_an_api_server_that_is_down(words, wagid, scratch):
     assert wagid("join", *words, "--node-name", unique("node"))[0] == 0
     written = (scratch / "data/pki/kubeconfig").read_text()

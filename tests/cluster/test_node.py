@@ -15,6 +15,7 @@ from wagid.cluster.client import ApiError
 from wagid.config.cluster import THRESHOLDS
 from wagid.contracts.runtime import NodeShape
 from wagid.daemon import cluster as wiring
+from wagid.host import systemd
 from wagid.model import Pod
 
 
@@ -221,9 +222,11 @@ async def test_only_its_own_cordon_is_lifted_at_the_next_start(cluster, member, 
     assert "wagid/cordoned" not in node["metadata"]["annotations"]
 
 
-async def test_an_unreachable_server_holds_up_neither_start_nor_drain(cluster, scratch, member):
+async def test_an_unreachable_server_holds_up_neither_start_nor_drain(cluster, scratch, member, monkeypatch):
+    monkeypatch.setattr(systemd.manager(), "extend_timeout", (extensions := []).append)
     path = cluster.write_kubeconfig(scratch / "config", {"token": "x"}, f"https://127.0.0.1:{free_port()}")
     async with member(kubeconfig=path, drain_timeout=600) as one:
         assert "Connection refused" in (await eventually(one.cluster.problems))[0]
         pod = Pod({"metadata": {"name": "a", "namespace": "b", "uid": "c"}, "spec": {}})
         await asyncio.wait_for(wiring.drain(one.context, one.cluster, lambda: [pod]), 60)
+    assert extensions[0] > 600, "systemd would cut a long drain short"

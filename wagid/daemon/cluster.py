@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import os
-import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,17 +22,18 @@ from wagid.cluster.objects import Objects
 from wagid.cluster.serving import Serving
 from wagid.config import Config
 from wagid.contracts.runtime import NodeShape
+from wagid.daemon import pressure
 from wagid.daemon.context import Context
 from wagid.errors import WagidError
-from wagid.host import inotify, machine
+from wagid.host import inotify, machine, systemd
 from wagid.model import Pod
 
 log = logging.getLogger(__name__)
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-# While the disk stays full, collecting more often than this frees nothing more.
-_COLLECT_SECONDS = 60
 _FAREWELL_SECONDS = 2
+# For all that follows a drain, beyond the last requests.
+_EXIT_SECONDS = 30
 
 
 @dataclass
@@ -92,9 +92,7 @@ def start(
     on_disk_pressure: Callable[[], Awaitable[None]],
 ) -> None:
     """Register, beat, measure and renew. A standalone node only measures, to free its disk in time."""
-    disk_full = asyncio.Event()
-    context.keep_running("measuring", functools.partial(_measure, context, cluster, disk_full))
-    context.keep_running("freeing the disk", functools.partial(_collect, disk_full, on_disk_pressure))
+    pressure.start(context, cluster.node if cluster else None, on_disk_pressure)
     if cluster is None:
         return
     config, node, shaped = context.config, cluster.node, asyncio.Event()
@@ -140,6 +138,7 @@ async def drain(context: Context, cluster: Cluster, pods: Callable[[], Iterable[
         return pods()
 
     config, node = context.config, cluster.node
+    systemd.manager().extend_timeout(config.drain_timeout + config.timeout + _EXIT_SECONDS)
     node.draining = True
     api = cluster.api.lane(config.api_concurrency)
     if await draining.drain(api, node.name, present, config.drain_on_stop, config.drain_timeout):
@@ -152,6 +151,12 @@ async def drain(context: Context, cluster: Cluster, pods: Callable[[], Iterable[
 
 def _certified_name(credentials: Credentials) -> str | None:
     return certificates.summary(credentials.user.cert_pem).node_name if credentials.user.cert_pem else None
+
+
+def _membership(credentials: Credentials) -> tuple[object, ...]:
+    """What only a restart can change."""
+    joined = credentials.config
+    return joined.path, joined.server, _certified_name(credentials), joined.provider_id, joined.node_labels
 
 
 def _with_join_options(config: Config, joined: Kubeconfig) -> Config:
@@ -182,7 +187,7 @@ def _await_cluster(context: Context, *, bootstrap: bool) -> None:
 async def _follow_kubeconfig(context: Context, credentials: Credentials | None) -> None:
     if not (directories := {path.parent for path in location.candidates(context.config)}):
         return
-    in_use = credentials and (credentials.config.path, credentials.server, _certified_name(credentials))
+    in_use = credentials and _membership(credentials)
     complaint = ""
     async for _ in inotify.changes(*directories, resync=60):
         if credentials and not location.find(context.config):
@@ -190,7 +195,7 @@ async def _follow_kubeconfig(context: Context, credentials: Credentials | None) 
         try:
             path = location.find(context.config)
             found = await asyncio.to_thread(Credentials.from_file, path) if path else None
-            now = found and (found.config.path, found.server, _certified_name(found))
+            now = found and _membership(found)
         except WagidError as error:
             if str(error) != complaint:
                 log.warning("the changed kubeconfig is not used: %s", error)
@@ -202,29 +207,3 @@ async def _follow_kubeconfig(context: Context, credentials: Credentials | None) 
             return
         if credentials and found and found.config != credentials.config:
             credentials.doubt()
-
-
-async def _measure(context: Context, cluster: Cluster | None, disk_full: asyncio.Event) -> None:
-    seen: dict[str, float] = {}  # When each kind of pressure was last measured.
-    while True:
-        config = context.config
-        readings = await asyncio.to_thread(machine.measure, config.data_dir)
-        pressure, now = machine.pressure(readings, config.pressure_thresholds), time.monotonic()
-        for kind in pressure - seen.keys():
-            log.warning("the host is under %s", kind)
-        seen = {kind: at for kind, at in seen.items() if now - at < config.pressure_hold}
-        seen |= dict.fromkeys(pressure, now)
-        if "DiskPressure" in pressure:
-            disk_full.set()
-        if cluster:
-            cluster.node.facts.readings, cluster.node.facts.pressure = readings, frozenset(seen)
-            cluster.node.refresh()
-        await asyncio.sleep(config.heartbeat_interval)
-
-
-async def _collect(disk_full: asyncio.Event, free_space: Callable[[], Awaitable[None]]) -> None:
-    while True:
-        await disk_full.wait()
-        await free_space()
-        await asyncio.sleep(_COLLECT_SECONDS)
-        disk_full.clear()
