@@ -4,6 +4,7 @@ import contextlib
 import email.utils
 import http.server
 import json
+import socket
 import ssl
 import threading
 import time
@@ -78,3 +79,12 @@ def test_an_expired_certificate_is_named_with_its_remedy(scratch, cluster):
     status, found = check(scratch, Server(cluster.server, cluster.authority.cert_pem), user)
     assert status == 1 and "Run `wagid join` with a new token" in found["error", "credentials"]
     assert "the client certificate expired at" in found["error", "credentials"]
+
+
+def test_beside_a_kubelet_neither_its_port_nor_its_node_is_a_fault(scratch, cluster):
+    node = Node(scratch)
+    with socket.create_server((node.ip, node.port)):
+        result = node.wagid("check", "--devices-only", "--kubeconfig", cluster.user_kubeconfig("agent"))
+        assert result.returncode == 0, result.stdout
+        refused = cluster.write_kubeconfig(scratch / "refused", {"token": "wrong"})
+        assert "does not accept them" in node.wagid("check", "--devices-only", "--kubeconfig", refused).stdout

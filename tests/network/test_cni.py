@@ -231,7 +231,9 @@ def test_the_manuals_network_waits_for_a_range_and_then_remembers_it(start, plug
     node = start(**plugins.settings)
     with pytest.raises(Failed, match="has no pod CIDR yet"):
         serve(node, "a")
+    assert "has no pod CIDR" in dict(node.check())["warning"]
     node.restart(podCidr="10.77.0.0/24")
+    assert dict(node.check())["note"].endswith(f"ip route add 10.77.0.0/24 via {host.ip4}")
     assert serve(node, "a") == ["10.77.0.2"]
     del node.settings["podCidr"]
     node.crash()

@@ -45,15 +45,16 @@ def _findings(arguments: argparse.Namespace) -> list[Finding]:
         return [readable]
     joined = location.find(config) is not None
     status, of_daemon = daemon.ask(config, joined=joined)
-    manifests = list(_manifests(config, joined))
+    runs_pods = not config.devices_only
+    manifests = list(_manifests(config, joined)) if runs_pods else []
     told = [finding.message for finding in manifests if finding.level == "error"]
     return [
         readable,
         *manifests,
         *(asyncio.run(_hooks(config)) if status is None else ()),  # A running daemon reports on its own.
         *host.directories(config),
-        *host.privileges(config),
-        *([host.api_port(config, status)] if joined else []),
+        *(host.privileges(config) if runs_pods else ()),
+        *([host.api_port(config, status)] if joined and runs_pods else []),
         *asyncio.run(cluster.findings(config)),
         *(finding for finding in of_daemon if not finding.message.startswith(tuple(told))),
     ]

@@ -47,7 +47,7 @@ async def diagnose(config: Config) -> Diagnosis:
         result.findings.append(judge_certificate(held, name, time.time()))
     async with Api(credentials, timeout=_REQUEST_SECONDS) as api:
         try:
-            await _ask(api, name, result)
+            await _ask(api, None if config.devices_only else name, result)
         except Unreachable as error:
             result.findings += await _explain(error, credentials.server)
         except ApiError as error:
@@ -121,10 +121,13 @@ def _judge_mode(path: Path) -> Finding:
     return Finding("kubeconfig", "ok", str(path))
 
 
-async def _ask(api: Api, name: str, result: Diagnosis) -> None:
-    """Add to `result`, until a request raises ApiError."""
+async def _ask(api: Api, name: str | None, result: Diagnosis) -> None:
+    """Add to `result`, until a request raises ApiError. Without a `name`, the process is no Node."""
     found, clock = result.findings, await _compare_clocks(api)
     found += [Finding("api server", "ok", f"{api.credentials.server.url} answers"), *clock]
+    if name is None:
+        await api.get("/api")  # Anyone whose credentials are accepted may.
+        return
     try:
         result.node = await api.get(f"/api/v1/nodes/{name}")
     except NotFound:

@@ -51,7 +51,7 @@ def _all(config: Config, node_ips: Sequence[str], node: Json | None) -> Iterator
         message = f"the {config.network} mode needs {' and '.join(missing)}, which user {os.geteuid()} lacks"
         yield _finding("error", message, "Run wagid, and this check, as root; or set `network: host`")
     try:
-        yield from _cni(config) if config.network == "cni" else _routed(config, node_ips, node)
+        yield from (_cni if config.network == "cni" else _routed)(config, node_ips, node)
     except WagidError as error:
         yield _finding("error", str(error))
 
@@ -85,7 +85,6 @@ def _routed(config: Config, node_ips: Sequence[str], node: Json | None) -> Itera
     if clash := links.conflict(links.Identity.of(config.data_dir), cidrs):
         yield _finding("error", clash)
     yield from forwarding(cidrs)
-    commands = []
     for cidr in map(ipaddress.ip_network, cidrs):
         if ip := ranges.contains_any(cidr, node_ips):
             yield _finding(
@@ -94,18 +93,31 @@ def _routed(config: Config, node_ips: Sequence[str], node: Json | None) -> Itera
         if ranges.capacity(cidr) < config.max_pods:
             message = f"{cidr} has room for {ranges.capacity(cidr)} pods, but maxPods is {config.max_pods}"
             yield _finding("warning", message, "Lower maxPods, or give the node a larger range")
+    yield from _routes(cidrs, node_ips, " (wagid nodes with peerRoutes add them)")
+
+
+def _routes(cidrs: Sequence[str], node_ips: Sequence[str], aside: str = "") -> Iterator[Finding]:
+    commands = []
+    for cidr in map(ipaddress.ip_network, cidrs):
         if via := next((ip for ip in node_ips if ipaddress.ip_address(ip).version == cidr.version), None):
             commands.append(f"ip route add {cidr} via {via}")
         else:
             message = f"the node has no IPv{cidr.version} address through which others could route {cidr}"
             yield _finding("warning", message, "Give nodeIp an address of each family")
     if commands:
-        message = "other nodes, or their router, need these routes (wagid nodes with peerRoutes add them)"
+        message = f"other nodes, or their router, need these routes{aside}"
         yield _finding("note", message, "\n".join(commands))
 
 
-def _cni(config: Config) -> Iterator[Finding]:
+def _cni(config: Config, node_ips: Sequence[str], node: Json | None) -> Iterator[Finding]:
     network = cni_config.load(config.cni_conf_dir)
     cni_plugins.require(network, config.cni_bin_dir)
     kinds = ", ".join(plugin["type"] for plugin in network["plugins"])
     yield _finding("ok", f"pods join the CNI network {network['name']} ({kinds})")
+    if cni_config.wants(network, "ipRanges"):
+        if cidrs := config.pod_cidr or ranges.of_node(node or {}):
+            yield from _routes(cidrs, node_ips)
+        else:
+            message = "the CNI network takes its ranges from the node, which has no pod CIDR"
+            remedy = "Set podCidr, or name the ranges in the network's file"
+            yield _finding("error" if node else "warning", message, remedy)

@@ -10,6 +10,8 @@ from wagid.network import check as network
 
 async def findings(config: Config) -> list[Finding]:
     diagnosed = await diagnosis.diagnose(config)
+    if config.devices_only:
+        return diagnosed.findings
     try:
         node_ips = await addresses.node_ips(config.node_ip)
     except WagidError as error:

@@ -21,11 +21,8 @@ _CAPABILITIES = ("CAP_CHOWN", "CAP_KILL", "CAP_SETGID", "CAP_SETUID")
 
 
 def directories(config: Config) -> Iterator[Finding]:
-    found = [
-        finding
-        for name in ("data_dir", "run_dir", "pod_logs_dir")
-        if (finding := _directory(getattr(config, name), name))
-    ]
+    names = ("data_dir", "run_dir", *(() if config.devices_only else ("pod_logs_dir",)))
+    found = [finding for name in names if (finding := _directory(getattr(config, name), name))]
     yield from found or [Finding("directories", "ok", f"state goes to {config.data_dir}")]
 
 
