@@ -38,6 +38,7 @@ class Network:
         self._store = store
         self._mode = mode
         self._attached: dict[str, Attachment] = {}
+        self._listening: dict[str, dict[Address, socket.socket]] = {}  # The store's, once a pod has listened.
         self._seen: set[str] = set()  # Pods attached, or being attached, by this process.
         self._taken: dict[int, dict[Address, Pod]] = {}  # Who listens on the node, by port.
 
@@ -85,6 +86,7 @@ class Network:
             self._store.add(name, listener)
         for address in plan.node:
             self._taken.setdefault(address.port, {})[address] = pod
+        self._listening[pod.uid] = held
         held |= made
         return [held[address] for address in (*plan.pod, *plan.node)]
 
@@ -94,6 +96,7 @@ class Network:
             holders = self._taken.get(address.port, {})
             if holders.pop(address, None) and not holders:
                 del self._taken[address.port]
+        self._listening.pop(pod.uid, None)
         self._store.remove(_name(pod.uid))
 
     async def dial(
@@ -140,6 +143,8 @@ class Network:
         return {each for port in numbers for each in ports.plan(pod, port, None, self._node_ips, own).node}
 
     def _listeners(self, pod: Pod) -> dict[Address, socket.socket]:
+        if pod.uid in self._listening:
+            return self._listening[pod.uid]
         return {sockets.address_of(listener): listener for listener in self._store.sockets(_name(pod.uid))}
 
     def _answers(self, address: Address, ip: str) -> bool:
