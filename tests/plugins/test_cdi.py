@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from wagid.config import Config
 from wagid.errors import WagidError
 from wagid.plugins import cdi, edits
 
@@ -70,3 +71,9 @@ def test_an_invalid_file_is_named_with_its_cause(tmp_path, document, cause):
     write(tmp_path / "a.json", document)
     with pytest.raises(WagidError, match=rf"unresolvable CDI devices {NAME}: .*a\.json: .*{cause}"):
         cdi.Specs([tmp_path]).resolve([NAME])
+
+
+@pytest.mark.parametrize(("user", "last"), [(0, "/var/run/cdi"), (1000, "/data/cdi")])
+def test_the_last_default_directory_is_one_that_the_user_can_write(monkeypatch, user, last):
+    monkeypatch.setattr("os.geteuid", lambda: user)
+    assert str(Config(data_dir="/data").cdi_dir[-1]) == last

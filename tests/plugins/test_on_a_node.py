@@ -107,6 +107,12 @@ def test_claims_reach_the_guest_and_are_unprepared_once_after_their_last_pod(nod
         assert f"CLAIM_A={generated}\n" in node.request(8001, "/?env").text
         assert "CLAIM_A=shared\n" in node.request(8003, "/?env").text
 
+        rows = json.loads(node.wagid("devices", "-o", "json").stdout)["items"]
+        assert {row["claim"]: row["holders"] for row in rows if row["resource"] == plugin.name} == {
+            f"{namespace}/{generated}": [f"{namespace}/own"],
+            f"{namespace}/shared": [f"{namespace}/one", f"{namespace}/two"],
+        }
+
         def named(method):
             return sorted(claim["name"] for request in plugin.requests(method) for claim in request["claims"])
 

@@ -14,6 +14,12 @@ def _kubelet_dir(settings: dict[str, Any]) -> Path:
     return Path("/var/lib/kubelet") if os.geteuid() == 0 else Path(settings["data_dir"], "kubelet")
 
 
+def _cdi_dirs(settings: dict[str, Any]) -> tuple[Path, ...]:
+    # wagid's own DRA driver writes to the last one.
+    own = () if os.geteuid() == 0 else (Path(settings["data_dir"], "cdi"),)
+    return Path("/etc/cdi"), Path("/var/run/cdi"), *own
+
+
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
@@ -32,8 +38,9 @@ class PluginSettings(Settings):
         None, description="Where device plugins register (default: `device-plugins` in the kubelet directory)"
     )
     cdi_dir: Annotated[tuple[Location, ...], BeforeValidator(_listed)] = Field(
-        default_factory=lambda: (Path("/etc/cdi"), Path("/var/run/cdi")),
-        description="A directory of CDI specs; repeatable, the last wins (default: /etc/cdi, /var/run/cdi)",
+        default_factory=_cdi_dirs,
+        description="A directory of CDI specs; repeatable, the last wins "
+        "(default: /etc/cdi, /var/run/cdi and, without root, `cdi` in the data directory)",
     )
     plugin_timeout: Annotated[Seconds, Field(gt=0)] | None = Field(
         None, description="Deadline of a call to a plugin (default: 30s for devices, 45s for DRA, 2m for CSI)"
