@@ -133,6 +133,36 @@ def test_a_new_image_is_swapped_in_and_metadata_disturbs_nothing(cluster, namesp
     assert status_of(found)["restartCount"] == 1
 
 
+def test_a_request_on_a_replaced_module_does_not_outlast_a_deletion(
+    cluster, namespace, node, registry, steps, steps_image, shared
+):
+    directory, volumes, mounts = shared
+    main = container(steps_image, 8201, volumeMounts=mounts)
+    spec = {"volumes": volumes, "terminationGracePeriodSeconds": 600}
+    node.apply(pod("busy", main, annotations={"wagid/timeout": "10m"}, **spec), namespace)
+    node.wait("busy", namespace)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(node.request, 8201, "/?write&/shared/in&x&sleep&600")
+        until((directory / "in").exists)
+        cluster.kubectl(
+            "-n", namespace, "set", "image", "pod/busy", f"main={registry.push(steps, 'pods/next')}"
+        )
+        node.wait("busy", namespace, lambda pod: status_of(pod)["restartCount"] and is_ready(pod))
+        cluster.kubectl("-n", namespace, "delete", "pod/busy", "--grace-period=1", "--timeout=50s")
+
+
+def test_a_handler_that_comes_back_as_a_command_stops_serving(cluster, namespace, node, registry, steps):
+    old, new = (registry.push(steps, f"pods/role:{tag}") for tag in ("v1", "v2"))
+    routes = {MODULES: '{"main": {"route": "/..."}}', DEFAULT_HOST: f"{node.ip}:8202"}
+    node.apply(pod("role", container(old), annotations=routes), namespace)
+    node.wait("role", namespace)
+    assert node.request(8202).status == 200
+    cluster.kubectl("-n", namespace, "annotate", "pod/role", f"{MODULES}-")
+    cluster.kubectl("-n", namespace, "set", "image", "pod/role", f"main={new}")
+    until(lambda: node.request(8202).status == 503)
+    cluster.delete(f"/api/v1/namespaces/{namespace}/pods/role")
+
+
 def test_a_memory_limit_and_a_deadline_fail_only_their_request(namespace, node, steps_image):
     limited = container(steps_image, 8210, resources={"limits": {"memory": "16Mi"}})
     node.apply(pod("limited", limited, annotations={"wagid/timeout": "3s"}), namespace)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from wagid import __version__
 from wagid.builtin.wasm import fields, guests, roles
@@ -93,22 +94,31 @@ class WasmRuntime(Runtime):
     async def run(self, launch: Launch) -> None:
         held = self._pods[launch.pod.uid]
         prepared = held.prepared[launch.id]
+        replaced = held.sites.serving(prepared.name)
+        try:
+            await self._take_over(launch, held, prepared)
+        finally:
+            if replaced and replaced.guest.id != launch.id:
+                task = asyncio.create_task(self._retire(held, replaced.guest.id, launch.pod.grace_period))
+                held.retiring.add(task)
+                task.add_done_callback(held.retiring.discard)
         await (self._serve if prepared.handlers else self._command)(launch, held, prepared)
 
-    async def _serve(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
-        name, grace = launch.container.name, launch.pod.grace_period
+    async def _take_over(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
+        """Put the launch's routes, if it has any, in place of its predecessor's."""
+        if not prepared.handlers:
+            return await held.sites.withdraw(prepared.name)
         siblings = roles.roles(launch.pod) if launch.resumed else {}
         sharing = [other for other, role in siblings.items() if set(role.addresses) & set(prepared.sockets)]
         try:
-            replaced = await held.sites.put(prepared, after=sharing)
+            return await held.sites.put(prepared, after=sharing)
         except Exception:
-            await held.sites.withdraw(name)
+            await held.sites.withdraw(prepared.name)
             await self._retire(held, launch.id, 0)
             raise
-        if replaced and replaced.guest.id != launch.id:
-            task = asyncio.create_task(self._retire(held, replaced.guest.id, grace))
-            held.retiring.add(task)
-            task.add_done_callback(held.retiring.discard)
+
+    async def _serve(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
+        name = prepared.name
         where = ", ".join(
             _url(listener.getsockname()) for group in prepared.sockets.values() for listener in group
         )
@@ -116,8 +126,9 @@ class WasmRuntime(Runtime):
         log.info("%s: %s serves %s on %s", launch.pod, name, routes, where)
         launch.running(name)
         asked = asyncio.create_task(launch.stop_requested())
+        either: list[asyncio.Future[Any]] = [asked, prepared.lost]
         try:
-            await asyncio.wait([asked, prepared.lost], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             asked.cancel()
         if not asked.done():  # Its restart fetches the image again.
@@ -128,7 +139,8 @@ class WasmRuntime(Runtime):
         stop = asked.result()
         if not stop.replaced:
             await held.sites.withdraw(name)
-            await self._retire(held, launch.id, stop.grace)
+            own = [key for key, item in held.prepared.items() if item.name == name]  # Predecessors too.
+            await asyncio.gather(*(self._retire(held, key, stop.grace) for key in own))
         launch.exited(name, 0)
 
     async def _command(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
@@ -185,10 +197,10 @@ class WasmRuntime(Runtime):
     async def release(self, pod: Pod) -> None:
         if held := self._pods.get(pod.uid):
             await held.sites.close()
-            if held.retiring:
-                await asyncio.wait(held.retiring)
             for launch_id in list(held.prepared):
                 await self._retire(held, launch_id, 0)
+            if held.retiring:
+                await asyncio.wait(held.retiring)
             del self._pods[pod.uid]
 
     async def _retire(self, held: _Held, launch_id: str, grace: float) -> None:

@@ -36,8 +36,11 @@ class Sites:
         self._arrival = asyncio.Event()
         self._lock = asyncio.Lock()
 
-    async def put(self, prepared: Prepared, *, after: Sequence[str] = ()) -> Prepared | None:
-        """Serve the container, together with those named in `after`. Returns what it replaces."""
+    def serving(self, name: str) -> Prepared | None:
+        return self._serving.get(name)
+
+    async def put(self, prepared: Prepared, *, after: Sequence[str] = ()) -> None:
+        """Serve the container, together with those named in `after`."""
         replaced = self._serving.get(prepared.name)
         self._serving[prepared.name] = prepared
         self._arrived.add(prepared.name)
@@ -48,7 +51,6 @@ class Sites:
                     self._arrival.clear()
                     await self._arrival.wait()
         await self._publish({**(replaced.sockets if replaced else {}), **prepared.sockets})
-        return replaced
 
     async def withdraw(self, name: str) -> None:
         """Its routes stop matching. An address with none left answers 503 until the pod ends."""
