@@ -94,3 +94,13 @@ def test_service_variables():
         "MY_DB_PORT_5_TCP_PORT": "5",
         "MY_DB_PORT_5_TCP_ADDR": "fd00::1",
     }
+
+
+@pytest.mark.parametrize("raw", [b"a\0b", b"caf\xe9"])
+async def test_a_binary_secret_is_refused_rather_than_altered(raw):
+    async def fetch(*_):
+        return {"data": {"KEY": base64.b64encode(raw).decode()}}
+
+    spec = {"envFrom": [{"secretRef": {"name": "keys"}}]}
+    with pytest.raises(WagidError, match="KEY holds a NUL byte or is not UTF-8"):
+        await environment.resolve(make_pod(), spec, environment.Sources(fetch, {}, (), (), {}))

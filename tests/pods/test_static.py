@@ -13,7 +13,7 @@ apiVersion: v1
 kind: Pod
 metadata:
   name: hello
-  annotations: {since: 2024-01-02, note: "grüße"}
+  annotations: {since: 2024-01-02, note: "grüße 🙂"}
 spec:
   containers:
   - name: main

@@ -59,6 +59,8 @@ def test_files_as_people_save_them(load, saved):
         ("maxPods: 1\nmaxPods: 2", "line 2: 'maxPods' is given twice"),
         ("timeout: 3 days", "timeout: '3 days' is not a duration"),
         ("nodeIp: nowhere", "nowhere"),
+        ("dataDir: ''", "dataDir: '' is not a path"),
+        ("nodeName: Edge_1", "nodeName: 'Edge_1' is not a valid name"),
         ("- a", "expected lines of the form"),
         ("# caf\xe9".encode("latin-1"), "line 1 is not UTF-8"),
     ],

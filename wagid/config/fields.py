@@ -50,11 +50,18 @@ def _pairs(value: Any) -> Any:
     return {key: text for key, _, text in (str(piece).partition("=") for piece in pieces)}
 
 
+def _location(value: Any) -> Path:
+    """An unset shell variable gives an empty path, which must not become the working directory."""
+    if value == "" or isinstance(value, list | dict | bool):
+        raise ValueError(f"{value!r} is not a path")
+    return Path(os.path.expanduser(str(value))).absolute()
+
+
 Size = Annotated[int, BeforeValidator(units.whole), Field(ge=0)]  # Bytes, from a quantity such as 64Mi.
 Seconds = Annotated[float, BeforeValidator(units.duration)]  # From a duration such as 30s.
 Names = Annotated[tuple[str, ...], BeforeValidator(_pieces)]
 Pairs = Annotated[dict[str, str], BeforeValidator(_pairs)]
-Location = Annotated[Path, BeforeValidator(lambda value: Path(str(value)).expanduser().absolute())]
+Location = Annotated[Path, BeforeValidator(_location)]
 
 _XDG = {"CONFIG": ".config", "DATA": ".local/share", "STATE": ".local/state"}
 

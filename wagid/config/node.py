@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,7 +28,6 @@ class NodeSettings(Settings):
     )
     node_name: Annotated[str, Also(env="KRUSTLET_NODE_NAME")] = Field(
         default_factory=lambda settings: settings["hostname"].lower(),
-        pattern=r"^[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?$",
         description="The Node's name (default: the host name in lower case)",
     )
     node_ip: Annotated[Names, Also(env="KRUSTLET_NODE_IP", flags=("-n",), keys=("nodeIP",))] = Field(
@@ -68,6 +68,13 @@ class NodeSettings(Settings):
         10, gt=0, description="First delay after a crash or a failed pull; it doubles each time"
     )
     backoff_limit: Annotated[Seconds, Reloadable] = Field(300, gt=0, description="Longest such delay")
+
+    @field_validator("node_name")
+    @classmethod
+    def _name(cls, value: str) -> str:
+        if not re.fullmatch(r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?", value):
+            raise ValueError(f"{value!r} is not a valid name; use lower-case letters, digits, - and .")
+        return value
 
     @field_validator("node_ip", "addr")
     @classmethod

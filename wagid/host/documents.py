@@ -29,6 +29,15 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def _text(loader: _Loader, node: yaml.ScalarNode) -> str:
+    """JSON escapes a character beyond U+FFFF as two halves, which PyYAML leaves apart."""
+    try:
+        return loader.construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise yaml.MarkedYAMLError(None, None, "an escape is half a character", node.start_mark) from None
+
+
+_Loader.add_constructor("tag:yaml.org,2002:str", _text)
 for _tag in ("timestamp", "binary", "value"):
     _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda loader, node: node.value)
 

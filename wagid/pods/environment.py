@@ -10,6 +10,7 @@ from wagid.model import Json, Pod
 from wagid.volumes import fields
 
 _REFERENCE = re.compile(r"\$(?:\$|\(([^)]*)\))")
+_BINARY = re.compile(r"[\x00\ud800-\udfff]")
 # `$(A)$(A)` doubles with each variable. Linux itself allows a process 2 MiB of arguments and environment.
 MAX_BYTES = 4 * 2**20
 
@@ -22,8 +23,10 @@ class Environment:
     secret: set[str] = field(default_factory=set)
 
     def set(self, name: str, value: str, *, secret: bool) -> None:
-        if "\0" in value:
-            raise WagidError(f"environment variable {name} holds a NUL byte")
+        if _BINARY.search(value):
+            raise WagidError(
+                f"environment variable {name} holds a NUL byte or is not UTF-8; mount it as a file"
+            )
         self.values[name] = value
         (self.secret.add if secret else self.secret.discard)(name)
 

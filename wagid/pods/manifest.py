@@ -245,7 +245,7 @@ def _describe(problem: Any) -> str:
         "string_type": "must be text; put it in quotes",
         "model_type": "must be a mapping",
         "missing": "is missing",
-        "string_pattern_mismatch": "is not a valid name",
+        "string_pattern_mismatch": "is not a valid name; use lower-case letters, digits and -",
     }
     cause = causes.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     return f"{path[1:]}: {cause}".removeprefix(": ")
