@@ -18,6 +18,7 @@ from wagid.hooks.offloop import Caller
 from wagid.hooks.registry import Hooks
 from wagid.hooks.runtimes import Runtimes
 from wagid.hookspecs import Pod, Runtime
+from wagid.host import inotify
 
 HEAD = "import sys, threading\nfrom wagid.hookspecs import *\n"
 DENY = "@hookimpl\ndef wagid_admit_pod(pod):\n    return 'no'\n"
@@ -255,3 +256,19 @@ def test_every_example_is_tested_and_every_runtime_method_documented():
     manual = (ROOT / "docs" / "hooks.md").read_text()
     methods = [name for name, value in vars(Runtime).items() if inspect.iscoroutinefunction(value)]
     assert [name for name in methods if f"`{name}(" not in manual] == []
+
+
+@pytest.mark.parametrize("turns", range(6))
+async def test_following_a_directory_can_be_cancelled_as_a_change_arrives(tmp_path, turns):
+    async def follow():
+        async for _ in inotify.changes(tmp_path, resync=60):
+            watching.set()
+
+    watching = asyncio.Event()
+    task = asyncio.create_task(follow())
+    await watching.wait()
+    (tmp_path / "new").touch()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    task.cancel()
+    await eventually(task.cancelled)

@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.pods.fakes import World, make_pod
+from tests.pods.fakes import FakeRuntime, World, make_pod
 from tests.support.waiting import eventually
 from wagid.backoff import Backoff
-from wagid.pods import attempt, machine, states, status, unit
+from wagid.pods import attempt, machine, manager, states, status, unit
 from wagid.pods.states import PodState, UnitState
 
 DELETED = {"deletionTimestamp": "2030-01-01T00:00:00Z"}
@@ -305,3 +305,12 @@ async def test_a_runtime_cannot_report_what_a_status_cannot_hold(world):
     with pytest.raises(ValueError, match="year"):
         launch.exited("a", 0, at=1.7e12)
     assert status.is_ready(status_of(world))
+
+
+async def test_a_runtime_that_hangs_does_not_hold_up_usage(world, monkeypatch, caplog):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    monkeypatch.setattr(manager, "USAGE_SECONDS", 0.01)
+    monkeypatch.setattr(FakeRuntime, "usage", lambda _: asyncio.Event().wait())
+    assert await world.manager.usage() == {}
+    assert "the fake runtime gave no usage" in caplog.text

@@ -46,7 +46,8 @@ async def changes(*directories: Path, resync: float | None = None) -> AsyncItera
                 watches = current
                 yield
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(changed.wait(), resync)
+                    async with asyncio.timeout(resync):
+                        await changed.wait()
                 await asyncio.sleep(SETTLE_SECONDS)
         finally:
             loop.remove_reader(inotify.fileno())

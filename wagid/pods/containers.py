@@ -79,7 +79,8 @@ async def _environment(context: PodContext, spec: Json, resumed: bool) -> Enviro
         return await _resolved(context, spec)
     if not resumed:
         with contextlib.suppress(TimeoutError, Unreachable):
-            return await asyncio.wait_for(_resolved(context, spec), API_PATIENCE_SECONDS)
+            async with asyncio.timeout(API_PATIENCE_SECONDS):
+                return await _resolved(context, spec)
     return recalled
 
 

@@ -107,7 +107,8 @@ class PodManager:
 
         async def ask(runtime: Runtime) -> None:
             try:
-                measured = await asyncio.wait_for(runtime.usage(), USAGE_SECONDS)
+                async with asyncio.timeout(USAGE_SECONDS):
+                    measured = await runtime.usage()
                 usage.update(
                     {(uids[key], part): used for (key, part), used in measured.items() if key in uids}
                 )

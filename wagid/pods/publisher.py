@@ -133,7 +133,8 @@ class Publisher:
     async def _write(self, target: _Target, view: PodView) -> None:
         backoff = Backoff(0.25, 8)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(target.urgent.wait(), SETTLE_SECONDS)
+            async with asyncio.timeout(SETTLE_SECONDS):
+                await target.urgent.wait()
         while target.dirty:
             target.dirty = False
             try:
