@@ -93,7 +93,8 @@ async def handle(request: web.Request, view: PodView, container: str) -> web.Str
     producer = asyncio.create_task(produce())
     try:
         try:
-            item = await asyncio.wait_for(queue.get(), HEADER_SECONDS if options.query.follow else None)
+            async with asyncio.timeout(HEADER_SECONDS if options.query.follow else None):
+                item = await queue.get()
         except TimeoutError:
             item = b""
         if isinstance(item, WagidError):

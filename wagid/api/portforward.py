@@ -36,7 +36,8 @@ async def _dial(view: PodView, port: str) -> tuple[asyncio.StreamReader, asyncio
     try:
         if not _is_port(port):
             raise WagidError("that is not a port number")
-        return await asyncio.wait_for(view.dial(int(port)), DIAL_SECONDS)
+        async with asyncio.timeout(DIAL_SECONDS):
+            return await view.dial(int(port))
     except (WagidError, OSError) as error:
         cause = getattr(error, "strerror", None) or str(error) or "timed out"
         raise WagidError(f"error forwarding port {port} to pod {view.pod}: {cause}") from None
@@ -48,7 +49,8 @@ async def _pair_streams(view: PodView, session: spdy.Session) -> None:
     async def await_partner(first: spdy.Stream, key: tuple[str, str]) -> None:
         with contextlib.closing(first):
             try:
-                second = await asyncio.wait_for(waiting[key], spdy.STREAM_CREATION_SECONDS)
+                async with asyncio.timeout(spdy.STREAM_CREATION_SECONDS):
+                    second = await waiting[key]
             except TimeoutError:
                 return
             finally:

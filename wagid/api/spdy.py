@@ -86,7 +86,8 @@ class Stream:
         while self._unread_bytes > MAX_UNREAD_BYTES:
             self._room.clear()
             try:
-                await asyncio.wait_for(self._room.wait(), STALLED_PING_SECONDS)
+                async with asyncio.timeout(STALLED_PING_SECONDS):
+                    await self._room.wait()
             except TimeoutError:
                 self._session.send(frames.ping(2))
 

@@ -161,7 +161,8 @@ async def _run_plugin(plugin: Json, server: Server) -> tuple[User, float]:
     except (OSError, ValueError) as error:
         raise WagidError(f"{name}: {error}. {plugin.get('installHint') or ''}".strip()) from error
     try:
-        output, errors = await asyncio.wait_for(process.communicate(), PLUGIN_SECONDS)
+        async with asyncio.timeout(PLUGIN_SECONDS):
+            output, errors = await process.communicate()
     except TimeoutError:
         raise WagidError(f"{name} gave no answer within {PLUGIN_SECONDS} s") from None
     finally:

@@ -40,7 +40,8 @@ async def drain(
     loop = asyncio.get_running_loop()
     deadline, patience = loop.time() + seconds, loop.time() + seconds * BUDGET_SHARE
     try:
-        await asyncio.wait_for(cordon.cordon(api, name), min(CONTACT_SECONDS, seconds))
+        async with asyncio.timeout(min(CONTACT_SECONDS, seconds)):
+            await cordon.cordon(api, name)
     except (ApiError, TimeoutError) as error:
         log.warning("the node is not drained: %s", str(error) or "the API server does not answer")
         return False

@@ -56,7 +56,8 @@ class EventSink:
         """Give what is waiting a moment to be written."""
         if self._writer:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._writer, _FLUSH_SECONDS)
+                async with asyncio.timeout(_FLUSH_SECONDS):
+                    await self._writer
 
     def _add(self, subject: Json, kind: str, reason: str, message: str) -> None:
         if series := self._correlator.observe(subject, kind, reason, message, time.time()):

@@ -146,7 +146,8 @@ async def drain(context: Context, cluster: Cluster, pods: Callable[[], Iterable[
         node.facts.stopping = True
         if node.current:
             with contextlib.suppress(ApiError, TimeoutError):
-                await asyncio.wait_for(node.sync(), _FAREWELL_SECONDS)
+                async with asyncio.timeout(_FAREWELL_SECONDS):
+                    await node.sync()
 
 
 def _certified_name(credentials: Credentials) -> str | None:

@@ -60,7 +60,8 @@ async def call(body: Json, variables: Mapping[str, str], directories: Sequence[s
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         with contextlib.suppress(TimeoutError):  # A child that left the session may keep the pipes open.
-            await asyncio.wait_for(process.wait(), 5)
+            async with asyncio.timeout(5):
+                await process.wait()
         if isinstance(error, TimeoutError):
             raise WagidError(f"{what} did not finish within {timeout:g} s (cniTimeout)") from None
         raise

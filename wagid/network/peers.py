@@ -78,6 +78,7 @@ class PeerRoutes:
                     log.warning("no route to the pods in %s: %s", cidr, problem)
                 told = problems
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), RESYNC_SECONDS)
+                    async with asyncio.timeout(RESYNC_SECONDS):
+                        await self._changed.wait()
         finally:
             self._changed.set()  # The next `run` has work to do.

@@ -95,7 +95,8 @@ class Routed:
         """The pods' namespace, linked and routed. Callers share one attempt, which none can cancel."""
         if not self.cidrs:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.known.wait(), self._wait)
+                async with asyncio.timeout(self._wait):
+                    await self.known.wait()
             if not self.cidrs:
                 raise WagidError(NO_RANGE)
         if self._building is None or (self._building.done() and self._building.exception()):
