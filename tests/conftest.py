@@ -15,6 +15,7 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
 )
 os.environ.pop("KUBECONFIG", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Tests start hundreds of Pythons.
 
 hypothesis.settings.register_profile(
     "seeded",
