@@ -31,7 +31,8 @@ _FILES = {
     "/etc/wagid/config.yaml": "Settings. Each key is an option of wagid run, in camelCase.",
     "/etc/wagid/manifests/": "Static pods.",
     "/etc/wagid/hooks/": "Drop-in Python hooks.",
-    "/etc/wagid/nodes/NAME/": "The same three, for the service wagid@NAME.",
+    "/etc/wagid/devices/": "Device Configurations.",
+    "/etc/wagid/nodes/NAME/": "The same four, for the service wagid@NAME.",
     "/var/lib/wagid/": "Credentials, checkpoints, images and volumes.",
     "/usr/share/doc/wagid/": "The manual and examples.",
 }

@@ -101,7 +101,7 @@ def build(work: Path, cache: Path, interpreter: str, revision: str, maintainer: 
     ):
         shutil.copytree(ROOT / source, root / target, ignore=_LEFTOVERS)
         _normalise(root / target)
-    for name in ("manifests", "hooks"):
+    for name in ("manifests", "hooks", "devices"):
         (root / "etc/wagid" / name).mkdir(exist_ok=True)
     write(root / DOCS / "README.md", (ROOT / "README.md").read_text())
     write(root / DOCS / "copyright", _copyright(root / LIBRARIES, time.gmtime(timestamp).tm_year))

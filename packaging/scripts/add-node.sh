@@ -15,7 +15,7 @@ case "$name" in
 esac
 [ ! -e "$nodes/$name/config.yaml" ] || exit 0
 
-mkdir -p "$nodes/$name/manifests" "$nodes/$name/hooks"
+mkdir -p "$nodes/$name/manifests" "$nodes/$name/hooks" "$nodes/$name/devices"
 exec 9<"$nodes"
 flock 9 # Nodes that start together must not pick the same port.
 port=10350
@@ -29,6 +29,7 @@ nodeName: $(uname -n | tr '[:upper:]' '[:lower:]')-$name
 port: $port
 manifestsDir: $nodes/$name/manifests
 hooksDir: $nodes/$name/hooks
+devicesDir: $nodes/$name/devices
 dataDir: /var/lib/wagid-nodes/$name
 kubeletDir: /var/lib/wagid-nodes/$name/kubelet
 runDir: /run/wagid-nodes/$name

@@ -35,6 +35,6 @@ if [ -f /var/lib/kubelet/.wagid ]; then
     [ "$owner" = kubelet ] || remove /var/lib/kubelet
 fi
 
-# The manifests and hooks that an operator wrote stay.
+# The files that an operator added stay.
 rm -f /etc/wagid/nodes/*/config.yaml
-rmdir /etc/wagid/nodes/*/manifests /etc/wagid/nodes/*/hooks /etc/wagid/nodes/* /etc/wagid/nodes 2>/dev/null || true
+rmdir /etc/wagid/nodes/*/* /etc/wagid/nodes/* /etc/wagid/nodes 2>/dev/null || true

@@ -1,7 +1,10 @@
 """The units and the default configuration agree with each other and with the code."""
 
 import argparse
+import os
 import re
+import subprocess
+from pathlib import Path
 
 from pydantic.alias_generators import to_camel
 
@@ -41,6 +44,16 @@ def test_the_template_unit_differs_only_in_what_names_the_node():
 def test_the_descriptor_store_has_room_for_all_that_the_daemon_sends():
     room = int(re.search(r"^FileDescriptorStoreMax=(\d+)", UNIT, re.MULTILINE)[1])
     assert room >= fdstore.NAMES_BUDGET // (len(modes.store_name(modes.SOCKETS, "uid")) + 1) > 5000
+
+
+def test_a_further_node_is_given_every_directory_that_it_must_not_share(tmp_path, monkeypatch):
+    script = (ROOT / "packaging/scripts/add-node.sh").read_text().replace("/etc/wagid", str(tmp_path))
+    subprocess.run(["sh", "-c", script, "add-node", "b"], check=True)
+    monkeypatch.setattr(os, "geteuid", lambda: 0)  # For the service's defaults.
+    first, further = load(DEFAULT), load(tmp_path / "nodes/b/config.yaml")
+    shared = {name for name, value in first if isinstance(value, Path) and value == getattr(further, name)}
+    assert shared <= {"cni_conf_dir", "tmpfs_dir", "docker_config"}
+    assert first.port != further.port and first.node_name != further.node_name
 
 
 def test_a_purge_knows_every_sign_of_a_kubelet():

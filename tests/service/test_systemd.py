@@ -159,6 +159,25 @@ def test_mounts_and_volumes_outlive_a_restart(box):
     assert place not in box.run(f"cat /proc/{box.show('MainPID')}/mountinfo")
 
 
+def test_a_pod_opens_a_device_through_the_sandbox(box):
+    backend = re.search(r"```python\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.S)[1]
+    handler = {"name": "entropy", "discoveryDetails": "sources: ['null']"}  # A device that ends.
+    wanted = {"apiVersion": "akri.sh/v0", "kind": "Configuration", "metadata": {"name": "entropy"}}
+    reader = container(f"file:{MODULE}", 8084, resources={"limits": {"akri.sh/entropy": 1}})
+    with (
+        temporarily(box, "/etc/wagid/hooks/entropy.py", backend),
+        temporarily(
+            box, "/etc/wagid/devices/entropy.yaml", {**wanted, "spec": {"discoveryHandler": handler}}
+        ),
+    ):
+        until(lambda: "akri.sh/entropy " in box.run("wagid devices"), lambda: box.run("wagid devices"))
+        with temporarily(box, "/etc/wagid/manifests/reader.json", pod("reader", reader)):
+            serves(8084)
+            assert ask(8084, "cat&/dev/entropy&say&read").text == "read\n"
+    # Some protections imply a list of allowed devices, which systemd cannot enforce in a container.
+    assert (box.show("DevicePolicy"), box.show("DeviceAllow")) == ("auto", "")
+
+
 @pytest.mark.parametrize("mode", ["routed", "cni"])
 def test_a_pod_network_outlives_a_restart_and_a_crash(box, mode):
     unit = f"wagid@{mode}"
