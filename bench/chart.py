@@ -6,7 +6,8 @@ from pathlib import Path
 
 LABELS = {
     "c-hello": "C hello",
-    "c-hello-new-headers": "C hello, new headers each time",
+    "c-hello-new-headers": "C hello, new request id each time",
+    "c-hello-other-headers": "C hello, other headers each time",
     "c-hello-16mib-stack": "C hello, 16 MiB stack",
     "echo-64kib": "64 KiB echo",
     "go-hello": "Go hello",

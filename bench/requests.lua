@@ -36,6 +36,12 @@ function init(args)
       count = count + 1
       return start .. count .. "\r\n\r\n"
     end
+  elseif mode == "reshaped" then
+    local start = wrk.format():sub(1, -3) .. "User-Agent: wrk\r\nAccept: */*\r\nX-"
+    next_request = function()
+      count = count + 1
+      return start .. count .. ": 1\r\n\r\n"
+    end
   elseif mode == "mixed" then
     next_request = mixed()
     response = function(status) statuses[status] = (statuses[status] or 0) + 1 end

@@ -13,11 +13,12 @@ from tests.support.tools import ROOT
 from tests.support.waiting import until
 
 HELLO = EXAMPLES / "hello-c" / "hello.c"
-# How to build the module, and the requests it gets. wagid parses a header block only when it differs from
-# the connection's last one, so one case never repeats it.
+# How to build the module, and the requests it gets. wagid reuses what it made of a connection's last header
+# block, so in one case a value changes with each request, and in another the names change too.
 CASES = {
     "c-hello": (lambda: c_guest(HELLO), "plain"),
     "c-hello-new-headers": (lambda: c_guest(HELLO), "varied"),
+    "c-hello-other-headers": (lambda: c_guest(HELLO), "reshaped"),
     "c-hello-16mib-stack": (lambda: c_guest(HELLO, stack=16 << 20), "plain"),
     "go-hello": (lambda: go_guest(EXAMPLES / "hello-go"), "plain"),
     "echo-64kib": (lambda: c_guest(Path(__file__).with_name("echo.c")), "echo"),

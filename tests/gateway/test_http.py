@@ -50,6 +50,20 @@ def test_headers_do_not_carry_over_to_the_next_request(client, stream):
         assert (b"HTTP_X_A=1" in read_response(stream).body) == seen
 
 
+def test_each_request_has_its_own_values_and_length(client, stream):
+    for number in (1, 22, 333):
+        client.sendall(message("/?both", "POST", [f"X-Id: {number}"], b"x" * number))
+        *variables, body = read_response(stream).body.decode().split("\n")
+        assert {f"HTTP_X_ID={number}", f"HTTP_CONTENT_LENGTH={number}"} <= {*variables}
+        assert body == "x" * number
+
+
+def test_the_host_of_an_absolute_target_does_not_carry_over(client, stream):
+    for target, host in (("http://other.test/?env", "other.test"), ("/?env", "example.test")):
+        client.sendall(message(target))
+        assert f"SERVER_NAME={host}\n".encode() in read_response(stream).body
+
+
 def test_expect_continue(client, stream):
     client.sendall(message("/?echo", "POST", ["Expect: 100-continue", "Content-Length: 2"]))
     assert stream.read(25) == b"HTTP/1.1 100 Continue\r\n\r\n"

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -17,6 +18,7 @@ def soup(*words):
 
 NAMES = [b"Status", b"Location", b"Content-Length", b"Transfer-Encoding", b"Connection", b"X", b"x y", b""]
 VALUES = soup(b"200", b"204", b"7", b" ", b"\r", b"\t", b"chunked", b"close", b"date", b"\xc3\xa9")
+NOWHERE = cgi.Endpoints(b"", b"", b"", b"")
 LINES = st.tuples(st.sampled_from(NAMES), st.sampled_from([b":", b": ", b""]), VALUES).map(b"".join)
 
 
@@ -45,12 +47,50 @@ def test_no_request_can_add_a_variable(lines, target):
     with contextlib.suppress(requests.Rejected):
         line, block, _ = requests.unusual_line(data[: data.index(b"\r\n\r\n") + 4])
         method, path, query = line.groups()
-        standing = cgi.standing(
-            requests.parse_head(block), cgi.Endpoints(b"", b"", b"", b""), b"/...", (), False
-        )
-        entries = cgi.environment(standing, method, path, query, path, 0).decode().split("\0")[:-1]
+        standing = cgi.Standing(requests.parse_head(block), NOWHERE, b"/...", (), False)
+        entries = standing.environment(method, path, query, path, 0).decode().split("\0")[:-1]
         names = [entry.partition("=")[0] for entry in entries]
         assert sorted(name for name in names if not name.startswith("HTTP_")) == sorted(cgi.VARIABLES)
+
+
+def test_amending_a_head_gives_what_parsing_it_does():
+    names = b"""X-A x-a X_A X-B Cookie Proxy Configured Content-Length Content-Type Authorization Connection
+        Expect Host Transfer-Encoding Upgrade Proxy-Connection""".split()
+    plain = [b" 1", b"22", b" Basic a", b" close", b" chunked", b" 100-continue"]
+    odd = [
+        b"",
+        b" a ",
+        b"\ta",
+        b"  a",
+        b" \xe9",
+        b" a\0b",
+        b" a\nB: c",
+        b" a\r",
+        b" a\r\n b",
+        b" " + b"9" * 20,
+    ]
+    rng, amended = random.Random(1), 0
+
+    def block(chosen):
+        lines = [name + b":" + rng.choice(rng.choice([plain, plain, plain, odd])) for name in chosen]
+        return b"\r\n".join([rng.choice([b"HTTP/1.1"] * 9 + [b"HTTP/1.0"]), b"Host: a", *lines, b"", b""])
+
+    def standing(head):
+        return cgi.Standing(head, NOWHERE, b"/", {b"HTTP_CONFIGURED"}, True)
+
+    for _ in range(10_000):
+        chosen = rng.choices(names, k=rng.randint(1, 3))
+        try:
+            head = requests.parse_head(block(chosen))
+        except requests.Rejected:
+            continue
+        kept, after = standing(head), block(rng.choice([chosen, chosen, chosen[::-1]]))
+        if changed := requests.amend_head(head, after):
+            kept.amend(changed)
+            amended += 1
+            parsed, request = requests.parse_head(after), (b"GET", b"/", None, b"", 0)
+            assert (head, kept.environment(*request)) == (parsed, standing(parsed).environment(*request))
+    assert amended > 500
 
 
 @given(st.lists(st.binary(min_size=1, max_size=40), max_size=5), st.integers(1, 50))

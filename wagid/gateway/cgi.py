@@ -24,11 +24,11 @@ _PLACEHOLDER = re.compile(rb"\$\{(SCRIPT_NAME|ARGS)\}")
 _STANDING = (
     b"AUTH_TYPE=%b\0CONTENT_TYPE=%b\0GATEWAY_INTERFACE=CGI/1.1\0REMOTE_ADDR=%b\0REMOTE_HOST=%b\0REMOTE_USER=\0"
     b"SCRIPT_NAME=%b\0SERVER_NAME=%b\0SERVER_PORT=%b\0SERVER_PROTOCOL=%b\0SERVER_SOFTWARE=WAGI/1\0"
-    b"X_MATCHED_ROUTE=%b"
+    b"X_MATCHED_ROUTE=%b\0"
 )
 _PER_REQUEST = (
     b"REQUEST_METHOD=%b\0CONTENT_LENGTH=%d\0QUERY_STRING=%b\0PATH_INFO=%b\0PATH_TRANSLATED=%b\0"
-    b"X_RAW_PATH_INFO=%b\0REQUEST_URI=%b\0X_FULL_URL=%b%b\0%b"
+    b"X_RAW_PATH_INFO=%b\0REQUEST_URI=%b\0X_FULL_URL=%b%b\0%b%b"
 )
 
 
@@ -69,52 +69,57 @@ def utf8(data: bytes) -> bytes:
 def header_variables(
     fields: Mapping[bytes, bytes], configured: Collection[bytes], pass_authorization: bool
 ) -> dict[bytes, bytes]:
-    """The HTTP_* variables. Configured ones win over the client's, and `X-A` wins over `X_A`."""
+    """The HTTP_* entries by name. Configured variables win over the client's, and `X-A` wins over `X_A`."""
     variables: dict[bytes, bytes] = {}
     for name, value in fields.items():
         variable = b"HTTP_" + name.translate(_AS_VARIABLE)
         if variable in _WITHHELD or variable in configured or (variable in variables and b"_" in name):
             continue
         if pass_authorization or name != b"authorization":
-            variables[variable] = value if value.isascii() else utf8(value)
+            variables[variable] = b"%b=%b\0" % (variable, value if value.isascii() else utf8(value))
     return variables
 
 
-def standing(
-    head: Head, ends: Endpoints, route: bytes, configured: Collection[bytes], pass_authorization: bool
-) -> tuple[bytes, bytes]:
-    """The URL's origin and the variables that stay the same while a client repeats its headers."""
-    variables = header_variables(head.fields, configured, pass_authorization)
-    authority, host = head.authority, head.host
-    if not host:
-        authority, host = ends.default_authority, split_authority(ends.default_authority)[0]
-    scheme, space, _ = variables.get(b"HTTP_AUTHORIZATION", b"").partition(b" ")
-    content_type = utf8(head.fields.get(b"content-type", b""))
-    script, peer = route.removesuffix(b"/..."), ends.peer
-    auth_type = scheme if space else b""
-    fixed = _STANDING % (
-        auth_type,
-        content_type,
-        peer,
-        peer,
-        script,
-        utf8(host),
-        ends.port,
-        head.version,
-        route,
-    )
-    block = b"\0".join([fixed, *map(b"=".join, variables.items()), b""])
-    return ends.scheme + b"://" + utf8(authority), block
+class Standing:
+    """The variables that stay the same while a client repeats its headers."""
 
+    __slots__ = ("_fixed", "_headers", "_lines", "_origin")
 
-def environment(
-    standing: tuple[bytes, bytes], method: bytes, path: bytes, query: bytes | None, rest: bytes, length: int
-) -> bytes:
-    """All variables of a request. `rest` is the path after the route's fixed part."""
-    decoded = _decode(rest) if _PERCENT in rest else rest
-    uri = path if query is None else path + b"?" + query
-    origin, others = standing
-    return _PER_REQUEST % (method, length, query or b"", decoded, decoded, rest, uri, origin, uri, others)
+    def __init__(
+        self,
+        head: Head,
+        ends: Endpoints,
+        route: bytes,
+        configured: Collection[bytes],
+        pass_authorization: bool,
+    ) -> None:
+        self._headers = header_variables(head.fields, configured, pass_authorization)
+        authority, host = head.authority, head.host
+        if not host:
+            authority, host = ends.default_authority, split_authority(ends.default_authority)[0]
+        scheme, space, _ = self._headers.get(b"HTTP_AUTHORIZATION", b"").partition(b"=")[2].partition(b" ")
+        content = (scheme if space else b"", utf8(head.fields.get(b"content-type", b"")))
+        place = (ends.peer, ends.peer, route.removesuffix(b"/..."), utf8(host), ends.port)
+        self._fixed = _STANDING % (*content, *place, head.version, route)
+        self._origin = ends.scheme + b"://" + utf8(authority)
+        self._lines = b"".join(self._headers.values())
+
+    def amend(self, changed: Mapping[bytes, bytes]) -> None:
+        """Take the new values that `amend_head` found."""
+        for name, value in changed.items():
+            variable = b"HTTP_" + name.translate(_AS_VARIABLE)
+            if variable in self._headers:
+                self._headers[variable] = b"%b=%b\0" % (variable, value)
+        self._lines = b"".join(self._headers.values())
+
+    def environment(self, method: bytes, path: bytes, query: bytes | None, rest: bytes, length: int) -> bytes:
+        """All variables of a request. `rest` is the path after the route's fixed part."""
+        decoded = _decode(rest) if _PERCENT in rest else rest
+        uri = path if query is None else path + b"?" + query
+        return _PER_REQUEST % (
+            method, length, query or b"", decoded, decoded, rest, uri,
+            self._origin, uri, self._fixed, self._lines,
+        )  # fmt: skip
 
 
 def _decode(path: bytes) -> bytes:

@@ -1,7 +1,7 @@
 """One client's connection: reads its requests, hands them to guests and writes their answers.
 
 `read`, `_start` and `_finished` run for every request, so they avoid calls and repeat no work: what follows
-from a header block is kept until the client sends a different one.
+from a header block is kept, and amended if the client's next one differs only in values.
 """
 
 from bisect import bisect_left
@@ -32,6 +32,11 @@ _LEFT = 499  # Logged for a client that did not wait.
 
 
 class Connection(Wire):
+    __slots__ = (
+        "_access_log", "_began", "_body", "_ends", "_head", "_idle_timeout", "_max_headers",
+        "_method", "_path", "_query", "_rest", "_route", "_standing", "_standing_for",
+    )  # fmt: skip
+
     def __init__(self, server: Server, site: Site, peer: str, port: int, on_lost: Callable[[], None]) -> None:
         super().__init__(server, site, on_lost)
         address = peer.removeprefix("::ffff:") if "." in peer else peer
@@ -40,9 +45,8 @@ class Connection(Wire):
         self._idle_timeout = server.limits.idle_timeout
         self._access_log = server.limits.access_log
         # What the last header block gave, which is valid for one route.
-        self._block = b"\0"
         self._head = _NO_HEAD
-        self._standing = (b"", b"")
+        self._standing: cgi.Standing | None = None
         self._standing_for: Route | None = None
         # The current request. While `_route` is set, the request holds that route's guest.
         self._method = self._path = self._rest = b""
@@ -63,8 +67,8 @@ class Connection(Wire):
                 line = LINE.match(data, at, end)
                 if line is not None:
                     block = data[line.end() : end]
-                    if block != self._block:
-                        self._new_head(block, b"")
+                    if block != self._head.block:
+                        self._next_head(block)
                 elif data.startswith(b"\r\n", at):
                     at += 2
                     continue
@@ -93,10 +97,17 @@ class Connection(Wire):
             self.receiving = True
             self.deadline = monotonic() + self.server.limits.header_timeout
 
+    def _next_head(self, block: bytes) -> None:
+        changed = requests.amend_head(self._head, block)
+        if changed is None:
+            self._new_head(block, b"")
+        elif self._standing is not None:
+            self._standing.amend(changed)
+
     def _new_head(self, block: bytes, authority: bytes) -> None:
-        self._head = requests.parse_head(block, authority)
-        self._block = b"\0" if authority else block
-        self._standing_for = None
+        self._head, self._standing = requests.parse_head(block, authority), None
+        if authority:  # It must not be reused after another request line. No block has two empty lines.
+            self._head.block += b"\r\n"
 
     def _start(self, data: bytes, at: int) -> int:
         """Begin the request whose headers end at `at`, and return where reading goes on."""
@@ -169,18 +180,17 @@ class Connection(Wire):
         if guest is None:
             self._fail(503, "the container has stopped")
             return
-        if route is not self._standing_for:
+        standing = self._standing
+        if standing is None or route is not self._standing_for:
             ends = self._ends
             ends.default_authority = self.site.hostname or b"localhost:" + ends.port
-            self._standing = cgi.standing(
-                self._head, ends, route.text, guest.configured, route.pass_authorization
-            )
-            self._standing_for = route
+            standing = cgi.Standing(self._head, ends, route.text, guest.configured, route.pass_authorization)
+            self._standing, self._standing_for = standing, route
         if route.plain:
             argv = path + b"\0" if query is None else b"%b\0%b\0" % (path, query.replace(b"&", b"\0"))
         else:
             argv = cgi.arguments(path, query, route.template, route.args)
-        env = cgi.environment(self._standing, self._method, path, query, self._rest, len(body))
+        env = standing.environment(self._method, path, query, self._rest, len(body))
         self.run = guest.container.submit(self._finished, route.entry, argv, env, body, route.queue)
         if not self.run:
             self._fail(503, "the route's queue is full (maxQueue), or its container has stopped")
@@ -257,7 +267,7 @@ class Connection(Wire):
                 guest.errors += 1
             guest.release()
         if len(self._head.block) > _SMALL:
-            self._block, self._head, self._standing, self._standing_for = b"\0", _NO_HEAD, (b"", b""), None
+            self._head, self._standing = _NO_HEAD, None
 
     def _request(self) -> str:
         """For logs. A query may hold secrets, so it is left out."""

@@ -1,6 +1,6 @@
 """Reads HTTP/1 requests: the request line, the header block and chunked bodies. No I/O.
 
-The header block is parsed apart from the request line, because a client repeats the block from one
+The header block is parsed apart from the request line, because a client repeats most of the block from one
 request to the next and the result can be kept. That also lets any method through, which llhttp does not.
 """
 
@@ -21,6 +21,12 @@ _VERSION = re.compile(rb"HTTP/[0-9]\.[0-9]\r\n")
 _AUTHORITY = re.compile(rb"(\[[0-9A-Za-z:.%]+\]|[-\w.~%!$&'()*+,;=\x80-\xff]*)(?::([0-9]{0,5}))?")
 _CHUNK = re.compile(rb"([0-9A-Fa-f]{1,16})(?:[ \t]*;[^\x00-\x08\x0a-\x1f\x7f]*)?")
 _TRAILER = re.compile(rb"[-!#$%&'*+.^_`|~0-9A-Za-z]+:[^\x00-\x08\x0a-\x1f\x7f]*")
+# A line with nothing odd about it. Groups: the name with its colon, the name, and the value.
+_ORDINARY = re.compile(rb"(([-0-9A-Za-z]+):) ?([!-~](?:[ -~]*[!-~])?)")
+# More follows from these than their own variable.
+_DECISIVE = frozenset(
+    b"authorization connection content-type expect host proxy-connection transfer-encoding upgrade".split()
+)
 MAX_FIELDS = 512
 _MAX_CHUNK_LINE = 4096
 
@@ -119,6 +125,30 @@ def parse_head(block: bytes, authority: bytes = b"") -> Head:
     keep_alive = b"close" not in connection and (modern or b"keep-alive" in connection)
     length, chunked = _framing(fields, modern)
     return Head(block, version, fields, named, host, length, chunked, keep_alive, expects)
+
+
+def amend_head(head: Head, block: bytes) -> dict[bytes, bytes] | None:
+    """Make `head` that of `block` if they differ only in ordinary values, such as a request id or a length.
+
+    Returns the fields that changed, or None if the block needs `parse_head`.
+    """
+    before, after = head.block.split(b"\r\n"), block.split(b"\r\n")
+    if not len(before) == len(after) == len(head.fields) + 3:  # The last also rules out repeated names.
+        return None
+    changed = {}
+    for old, new in zip(before, after):  # noqa: B905  (They are of one length, and the keyword is slow.)
+        if old != new:
+            found = _ORDINARY.fullmatch(new)
+            if found is None or not old.startswith(found[1]) or (name := found[2].lower()) in _DECISIVE:
+                return None
+            changed[name] = found[3]
+    if (length := changed.get(b"content-length")) is not None:
+        if not length.isdigit() or len(length) > 18:
+            return None
+        head.length = int(length)
+    head.block = block
+    head.fields.update(changed)
+    return changed
 
 
 def _tokens(value: bytes) -> list[bytes]:

@@ -21,6 +21,12 @@ _NOTHING = memoryview(b"")
 class Wire(asyncio.Protocol):
     """Serves one request at a time, so pipelined ones are answered in order. Subclasses speak HTTP."""
 
+    # With over 30 attributes, an object without slots falls off the interpreter's fast paths.
+    __slots__ = (
+        "_acked", "_closing", "_on_lost", "_paused", "_probing", "active_at", "at", "blocked", "buffer",
+        "charged", "deadline", "ended", "last", "length", "lost", "opening", "outgoing", "receiving", "run",
+        "sent", "server", "site", "transport",
+    )  # fmt: skip
     transport: asyncio.Transport
 
     def __init__(self, server: Server, site: Site, on_lost: Callable[[], None]) -> None:
