@@ -1,6 +1,7 @@
 import asyncio
 import codecs
 import contextlib
+import fcntl
 import os
 import stat
 import weakref
@@ -173,3 +174,14 @@ async def test_containers_share_one_loaded_module(host):
     assert module() is not None
     del container
     assert module() is None
+
+
+async def test_what_a_crash_left_half_compiled_is_collected(tmp_path):
+    cache, module = CompileCache(tmp_path), EXAMPLES / "hello-wat/hello.wat"
+    entries = (await cache.compile(module, digest_of(module))).path.parent
+    with (entries / "left.tmp").open("w") as left, (entries / "in-use.tmp").open("w") as in_use:
+        fcntl.flock(in_use, fcntl.LOCK_SH)
+        for file in (left, in_use):
+            os.utime(file.fileno(), (0, 0))
+        await cache.collect([])
+    assert [path.name for path in entries.glob("*.tmp")] == ["in-use.tmp"]

@@ -1,8 +1,10 @@
 """The same seeded host calls, on the extension and on wasmtime's own WASI, must do the same things."""
 
 import ctypes
+import itertools
 import os
 import random
+import struct
 
 import pytest
 import wasmtime
@@ -104,3 +106,33 @@ async def test_host_calls_do_what_wasmtimes_own_do(host, stock, tmp_path, seeds,
         assert files(ours[1]) == files(theirs[1]), f"seed {seed}"
         compared += len(our_log)
     assert compared > 1000
+
+
+async def test_preopens_are_listed_alike_before_and_after_wasmtime_is_set_up(host, tmp_path):
+    text = """(module
+      (import "wasi_snapshot_preview1" "fd_prestat_get" (func $get (param i32 i32) (result i32)))
+      (import "wasi_snapshot_preview1" "fd_prestat_dir_name" (func $name (param i32 i32 i32) (result i32)))
+      (import "wasi_snapshot_preview1" "fd_datasync" (func $set_up (param i32) (result i32)))
+      (import "wasi_snapshot_preview1" "fd_read" (func $read (param i32 i32 i32 i32) (result i32)))
+      (import "wasi_snapshot_preview1" "fd_write" (func $write (param i32 i32 i32 i32) (result i32)))
+      (memory (export "memory") 1) (data (i32.const 0) "\\10\\00\\00\\00\\40")
+      (func (export "late") (drop (call $set_up (i32.const 99))) (call $early))
+      (func $early (export "early") (local $fd i32) (local $out i32) (local $size i32)
+        (drop (call $read (i32.const 0) (i32.const 0) (i32.const 1) (i32.const 8)))
+        (local.set $fd (i32.load (i32.const 16)))
+        (local.set $out (i32.load (i32.const 20)))
+        (local.set $size (i32.load (i32.const 24)))
+        (i32.store (i32.const 16) (call $get (local.get $fd) (local.get $out)))
+        (i32.store (i32.const 20) (call $name (local.get $fd) (i32.const 48) (local.get $size)))
+        (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 8)))))"""
+    directory, outcomes = os.open(tmp_path, os.O_RDONLY), set()
+    container = await host.container(text, dirs=[(directory, "/é", False), (directory, "/data/x", True)])
+    for arguments in itertools.product(
+        [0, 2, 3, 4, 5, 2**32 - 1], [32, 33, 65532, 2**32 - 4], [0, 3, 7, 2**31]
+    ):
+        stdin = struct.pack("<3I", *arguments).ljust(64, b"\xaa")
+        early, late = [await host.start(container, entry=entry, stdin=stdin) for entry in (b"early", b"late")]
+        assert (early.outcome, early.stdout) == (late.outcome, late.stdout), arguments
+        outcomes.add((early.outcome, b"/data/x" in early.stdout))
+    os.close(directory)
+    assert outcomes == {(Outcome.OK, True), (Outcome.OK, False), (Outcome.TRAP, False)}

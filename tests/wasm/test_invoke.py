@@ -70,6 +70,11 @@ def test_an_interrupt_ends_a_guest_that_waits_for_input(probe):
         assert process.wait(60) == 130
 
 
+def test_standard_streams_that_were_never_open_are_empty(probe):
+    command = ["sh", "-c", 'exec "$@" <&- >&-', "sh", *INVOKE, probe, "cat", "flood", "1", "2", "exit", "7"]
+    assert subprocess.run(command, timeout=120).returncode == 7
+
+
 def test_a_closed_output_ends_the_guest(probe):
     with subprocess.Popen([*INVOKE, probe, "flood", "1", "-1"], stdout=subprocess.PIPE) as process:
         process.stdout.close()

@@ -80,5 +80,12 @@ async def test_wasi_uses_the_exported_one_of_several_memories(host):
       (func (export "_start") (memory.copy $own $other (i32.const 8) (i32.const 0) (i32.const 2))
         (drop (call $write (i32.const 1) (i32.const 0) (i32.const 1) (i32.const 16)))))"""
     assert (await host.run(module=text)).stdout == b"hi"
-    with pytest.raises(BadModule, match="9 memories, and the limit is 8"):
-        await host.compile(f"(module {'(memory 1)' * 9})")
+
+
+@pytest.mark.parametrize(
+    ("memories", "cause"),
+    [("(memory 1)" * 9, "9 memories, and the limit is 8"), ("(memory 1 1 shared)", "no threads")],
+)
+async def test_memories_that_cannot_work_are_refused_before_any_request(host, memories, cause):
+    with pytest.raises(BadModule, match=cause):
+        await host.compile(f"(module {memories})")

@@ -4,6 +4,8 @@ import asyncio
 import time
 from pathlib import Path
 
+import pytest
+
 from tests.wasm.hosting import MIB, until
 from wagid.wasm.ledger import Ledger
 from wagid.wasm.runner import Outcome
@@ -34,6 +36,20 @@ async def test_several_greedy_containers_leave_a_thread_for_a_new_one(make_host)
     await until(lambda: sum(map(running, greedy)) == 12)
     assert (await host.run("exit", 0)).outcome == Outcome.OK
     assert not any(run.done() for run in runs)
+
+
+@pytest.mark.parametrize(
+    "heap", ["(type $s (struct)) (global anyref (struct.new $s))", "(table 1 externref)"]
+)
+async def test_guests_with_a_heap_of_objects_cannot_use_up_the_pool(make_host, heap):
+    host = make_host(threads=32)
+    text = f'(module {heap} (memory 1) (func (export "_start") (loop (br 0))))'
+    greedy = [await host.container(text, timeout=None, instance_memory=MIB) for _ in range(2)]
+    other = await host.container()
+    runs = [host.start(container) for container in greedy * 16]
+    await until(lambda: sum(map(running, greedy)) == 24 or any(run.done() for run in runs))
+    assert (await host.start(other, "exit", 5)).code == 5
+    assert [run.result() for run in runs if run.done()] == []
 
 
 async def test_greedy_routes_leave_threads_for_a_containers_other_routes(host):

@@ -37,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    while (null := os.open(os.devnull, os.O_RDWR)) <= 2:  # Or the next file opened would be taken for stdio.
+        pass
+    os.close(null)
     with _cache_directory() as directory:
         return asyncio.run(_invoke(arguments, CompileCache(directory)))
 
@@ -58,7 +61,7 @@ async def _invoke(arguments: argparse.Namespace, cache: CompileCache) -> int:
             instance_memory=arguments.max_memory,
             timeout=arguments.timeout,
             outbound=client,
-            stdio=(0 if sys.stdin else -1, 1, 2),
+            stdio=(0, 1, 2),
         )
         argv = _block([module.name, *arguments.args])
         result = await runner.run(container, os.fsencode(arguments.entrypoint), argv)

@@ -8,7 +8,9 @@ def open_library(path: bytes, /) -> None:
     """Must come before any other call."""
 
 def assemble(text: bytes, /) -> bytes: ...
-def validate(binary: bytes, /) -> None: ...
+def validate(binary: bytes, objects: bool, /) -> None:
+    """`objects`: whether the module may need a heap of collected objects."""
+
 def compile(binary: bytes, parallel: bool, /) -> tuple[bytes, set[bytes]]:
     """Native code, and the names of the functions that can be entrypoints."""
 

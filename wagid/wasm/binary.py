@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 HEADER = b"\0asm\1\0\0\0"
-TYPE, IMPORT, FUNCTION, MEMORY, GLOBAL, EXPORT, START, CODE, DATA, TAG = 1, 2, 3, 5, 6, 7, 8, 10, 11, 13
+TYPE, IMPORT, FUNCTION, MEMORY, GLOBAL, EXPORT, START, CODE, DATA = 1, 2, 3, 5, 6, 7, 8, 10, 11
 MEMORY_GROW = 0x40
 
 

@@ -6,6 +6,7 @@ so only the owner can write here, and an entry is checked before it is first han
 
 import asyncio
 import contextlib
+import fcntl
 import functools
 import hashlib
 import json
@@ -30,7 +31,7 @@ from wagid.wasm.compilers import Compilers, Launcher
 log = logging.getLogger(__name__)
 
 # Raise it whenever the engine's settings or metering.py change what is compiled.
-FORMAT = 2
+FORMAT = 3
 # An unused entry is kept this long after it was last asked for: a pod may be about to start from it.
 GRACE_SECONDS = 600
 _DIGEST = re.compile(r"sha(256|384|512):[0-9a-f]{64,128}")
@@ -56,7 +57,6 @@ class CompileCache:
         concurrency: int | None = None,
     ) -> None:
         self._entries = directory.absolute() / engine_key()
-        self._timeout = timeout
         self._compilers = Compilers(timeout, memory, concurrency)
         self._pending: dict[str, asyncio.Task[Compiled]] = {}
         self._checked: dict[str, tuple[Signature, Compiled]] = {}
@@ -100,7 +100,7 @@ class CompileCache:
         for path in self._entries.glob("*"):
             with contextlib.suppress(FileNotFoundError):
                 if path.suffix == ".tmp":
-                    if time.time() - path.stat().st_mtime > 2 * self._timeout:
+                    if _is_abandoned(path):
                         path.unlink()
                 elif path.stem not in stems and path.stem.replace("-", ":") not in self._asked:
                     path.unlink()
@@ -125,6 +125,7 @@ class CompileCache:
         descriptor, temporary = tempfile.mkstemp(dir=self._entries, suffix=".tmp")
         try:
             with os.fdopen(descriptor, "rb") as output, module.open("rb") as source:
+                fcntl.flock(descriptor, fcntl.LOCK_SH)
                 facts = await launcher.compile(source.fileno(), digest, descriptor)
                 entry = await asyncio.to_thread(_write_entry, output, Path(temporary), path, digest, facts)
         finally:
@@ -136,6 +137,14 @@ class CompileCache:
 async def repair(compiled: Compiled) -> None:
     """Rebuilds an entry that was damaged or deleted after it was handed out."""
     await CompileCache(compiled.path.parents[1]).compile(compiled.source, compiled.digest)
+
+
+def _is_abandoned(temporary: Path) -> bool:
+    """Several `wagid serve` may share a cache. Each locks what it is compiling, just after making it."""
+    with temporary.open("rb") as file, contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return time.time() - os.fstat(file.fileno()).st_mtime > 1
+    return False
 
 
 def _stem(digest: str) -> str:

@@ -4,6 +4,7 @@ It is forked for one module and gives up its privileges before it reads it. comp
 """
 
 import codecs
+import contextlib
 import hashlib
 import json
 import os
@@ -14,31 +15,35 @@ from typing import NoReturn
 
 from wagid.host import users
 from wagid.wasm import _native, metering
+from wagid.wasm.errors import BadModule
 
 # Below this, starting threads costs more than they save.
 PARALLEL_BYTES = 256 * 2**10
-MAX_HEAPS = 8  # Each takes 4 GiB of a worker's address space.
 OFFERED = "wagid offers wasi_snapshot_preview1, wasi_unstable and wasi_experimental_http"
 COMPONENT = (
     "this is a WebAssembly component (WASI 0.2), and wagid runs core modules: build it for wasm32-wasip1"
 )
 
 
-class Rejected(Exception):
-    pass
-
-
-def to_binary(source: bytes) -> bytes:
-    """The valid core module that `source` holds, in either format."""
+def _core_module(source: bytes) -> bytes:
+    """The binary form of what `source` holds in either format."""
     if not source.startswith(b"\0asm"):
         source = _assemble(source)
     if source[6:8] == b"\1\0":
-        raise Rejected(COMPONENT)
-    try:
-        _native.validate(source)
-    except _native.Error as error:
-        raise Rejected(f"not a valid WebAssembly module: {_one_line(error)}") from error
+        raise BadModule(COMPONENT)
     return source
+
+
+def _validate(module: bytes) -> bool:
+    """Returns whether the module needs a heap of collected objects."""
+    with contextlib.suppress(_native.Error):
+        _native.validate(module, False)
+        return False
+    try:
+        _native.validate(module, True)
+    except _native.Error as error:
+        raise BadModule(f"not a valid WebAssembly module: {_one_line(error)}") from error
+    return True
 
 
 def _assemble(source: bytes) -> bytes:
@@ -46,13 +51,13 @@ def _assemble(source: bytes) -> bytes:
     text = source.decode("utf-16" if wide else "utf-8-sig", "replace")
     if not text.lstrip().startswith(("(", ";;")):
         found = f"it starts with {source[:8]!r}" if source else "it is empty"
-        raise Rejected(f"not a WebAssembly module, binary or text: {found}")
+        raise BadModule(f"not a WebAssembly module, binary or text: {found}")
     try:
         return _native.assemble(text.encode())
     except _native.Error as error:
         what, _, rest = str(error).partition("\n")
         place = rest.partition("\n")[0].strip().removeprefix("--> <anon>:")
-        raise Rejected(f"not valid WebAssembly text: {what} at {place}".removesuffix(" at ")) from error
+        raise BadModule(f"not valid WebAssembly text: {what} at {place}".removesuffix(" at ")) from error
 
 
 def _one_line(error: Exception) -> str:
@@ -61,15 +66,14 @@ def _one_line(error: Exception) -> str:
 
 def build(source: bytes) -> tuple[bytes, dict[str, object]]:
     """Native code, and the facts about it that `Compiled` holds."""
-    facts = metering.meter(to_binary(source))._asdict()
-    if facts["heaps"] > MAX_HEAPS:
-        raise Rejected(f"the module has {facts['heaps']} memories, and the limit is {MAX_HEAPS}")
+    module = _core_module(source)
+    facts = metering.meter(module, _validate(module))._asdict()
     module = facts.pop("module")
     try:
         code, entrypoints = _native.compile(module, len(module) > PARALLEL_BYTES)
     except _native.Error as error:
         text = _one_line(error)
-        raise Rejected(f"{text} ({OFFERED})" if "unknown import" in text else text) from error
+        raise BadModule(f"{text} ({OFFERED})" if "unknown import" in text else text) from error
     return code, {**facts, "exports": sorted(name.decode() for name in entrypoints - {b"wagid:start"})}
 
 
@@ -83,7 +87,7 @@ def _compile(digest: str, source_fd: int, output_fd: int) -> dict[str, object]:
         code, facts = build(source)
         with open(output_fd, "wb") as file:
             file.write(code)
-    except Rejected as error:
+    except BadModule as error:
         return {"rejected": str(error)}
     except OSError as error:
         return {"failed": error.strerror}
@@ -112,14 +116,18 @@ def main(library: str, memory: str, seconds: str) -> None:
     """The launcher. It reads no module, and so may keep the privileges that each compiler gives up."""
     _native.open_library(os.fsencode(library))
     codecs.lookup("utf-8-sig"), codecs.lookup("utf-16")  # A compiler may be unable to import them.
-    channel = socket.socket(fileno=0)
+    with contextlib.suppress(ConnectionError):  # The control process has died.
+        _launch(socket.socket(fileno=0), int(memory), int(seconds))
+
+
+def _launch(channel: socket.socket, memory: int, seconds: int) -> None:
     while True:
         digest, fds, _, _ = socket.recv_fds(channel, 256, 3)
         if not digest:
             return
         child = os.fork()
         if child == 0:
-            _be_compiler(digest.decode(), fds, int(memory), int(seconds))
+            _be_compiler(digest.decode(), fds, memory, seconds)
         for fd in fds:
             os.close(fd)
         channel.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

@@ -19,14 +19,15 @@ from wagid.wasm.binary import (
     IMPORT,
     MEMORY,
     START,
-    TAG,
     TYPE,
     Reader,
     number,
     sized,
 )
+from wagid.wasm.errors import BadModule
 
 PAGE = 65536
+MAX_MEMORIES = 8  # Each takes 4 GiB of a worker's address space.
 # Guests with this much data are whole language runtimes, such as Go's, which touch megabytes as they start.
 DENSE_DATA = 256 * 2**10
 _SECTION_ORDER = (1, 2, 3, 4, 5, 13, 6, 7, 8, 9, 12, 10, 11)
@@ -42,11 +43,14 @@ class Metered(NamedTuple):
     dense: bool
 
 
-def meter(module: bytes) -> Metered:
-    """`module` must be valid. One that cannot be followed is returned as it is, marked as not metered."""
+def meter(module: bytes, objects: bool = False) -> Metered:
+    """`module` must be valid. One that cannot be followed is returned as it is, marked as not metered.
+
+    `objects`: it has a heap of structs, arrays or exceptions, whose growth nothing here can see.
+    """
     sections = list(binary.sections(module))
     known = {kind: content for kind, content in sections if kind}
-    memories, objects = _memories(known), _has_objects(known)
+    memories = _memories(known)
     heaps = max(1, len(memories) + objects)
     initial = heaps * max(memories, default=0)
     unmetered = Metered(module, initial, heaps, metered=False, grows=False, dense=False)
@@ -73,23 +77,19 @@ def _count(known: dict[int, bytes], kind: int) -> int:
 
 
 def _memories(known: dict[int, bytes]) -> list[int]:
-    """The initial size of each."""
+    """The initial size of each. Raises BadModule for what no instance could be made of."""
     reader, sizes = Reader(known.get(MEMORY, b"\0")), []
     for _ in range(reader.number()):
-        has_maximum = reader.byte() & 1
+        has_maximum, shared = (flags := reader.byte()) & 1, flags & 2
+        if shared:
+            raise BadModule(
+                "the module's memory is shared, and wagid has no threads: build it for wasm32-wasip1"
+            )
         sizes.append(reader.number() * PAGE)
         reader.skip("n" * has_maximum)
+    if len(sizes) > MAX_MEMORIES:
+        raise BadModule(f"the module has {len(sizes)} memories, and the limit is {MAX_MEMORIES}")
     return sizes
-
-
-def _has_objects(known: dict[int, bytes]) -> bool:
-    """Structs, arrays and exceptions live in a heap of their own, whose growth nothing here can see."""
-    reader = Reader(known.get(TYPE, b"\0"))
-    for _ in range(reader.number()):
-        if reader.byte() != 0x60:
-            return True
-        reader.skip("TT")
-    return _count(known, TAG) > 0
 
 
 def _imported_functions(known: dict[int, bytes]) -> int:

@@ -56,8 +56,9 @@ static PyObject *assemble(PyObject *self, PyObject *args) {
 
 static PyObject *validate(PyObject *self, PyObject *args) {
     Span binary;
-    if (!PyArg_ParseTuple(args, "y#", &binary.data, &binary.size)) return NULL;
-    Engine *engine = engine_new(ON_DEMAND, 0, false);
+    int objects;
+    if (!PyArg_ParseTuple(args, "y#p", &binary.data, &binary.size, &objects)) return NULL;
+    Engine *engine = engine_new(objects ? ON_DEMAND : NO_OBJECTS, 0, false);
     if (!engine) return PyErr_NoMemory();
     WtError *error = wasmtime_module_validate(engine->wasm, binary.data, binary.size);
     engine_free(engine);

@@ -171,8 +171,9 @@ static PyObject *module_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self) return NULL;
     Module *module = &self->module;
     self->runner = (RunnerObject *)Py_NewRef(runner);
-    // A pool refuses a module that does not fit its slots, such as one with several tables or memories.
-    bool pooled = self->runner->runner->pooled && prepare(self, &module->usual, LIGHT, fd);
+    // A pool refuses a module that does not fit its slots, such as one with several tables. It would accept
+    // one with a heap of objects beside its memory, but give it two slots and so run out.
+    bool pooled = self->runner->runner->pooled && heaps <= 1 && prepare(self, &module->usual, LIGHT, fd);
     if (pooled && dense) prepare(self, &module->dense, DENSE, fd);
     PyErr_Clear();
     if (!pooled && !prepare(self, &module->usual, ON_DEMAND, fd)) return Py_DECREF(self), NULL;

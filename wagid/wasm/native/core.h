@@ -28,7 +28,8 @@ typedef struct { const char *data; size_t size; } Span;
 typedef struct { char *data; size_t size, capacity; } Buffer;
 
 // LIGHT and DENSE are pools that differ in how much of a slot stays resident between runs.
-typedef enum { LIGHT, DENSE, ON_DEMAND, ENGINE_KINDS } EngineKind;
+// NO_OBJECTS only validates: it refuses a module that needs a heap of collected objects.
+typedef enum { LIGHT, DENSE, ON_DEMAND, NO_OBJECTS, ENGINE_KINDS } EngineKind;
 enum { DENSE_SLOTS = 8 };
 
 typedef struct {

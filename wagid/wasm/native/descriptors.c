@@ -113,10 +113,23 @@ int wasi_fd_fdstat_set_flags(Guest *guest, WtRaw *args) {
     return 0;
 }
 
-// Every libc asks this of descriptor 3 and on, until it fails.
-int wasi_fd_prestat_get(Guest *guest, WtRaw *args) {
+// A libc lists the preopens as it starts. Until wasmtime's table is in use they are as granted, so a run
+// that has volumes but opens no file never pays for setting that table up.
+static const char *untouched_preopen(const Guest *guest, uint32_t number) {
     const Container *container = guest->run->container;
-    return container->directories + container->devices ? stock(guest, args) : E_BADF;
+    bool granted = number - 3 < (uint32_t)(container->directories + container->devices);
+    return granted && !guest->has_trampoline ? container->grants[number - 3].path : NULL;
+}
+
+int wasi_fd_prestat_get(Guest *guest, WtRaw *args) {
+    const char *path = untouched_preopen(guest, args[0].i32);
+    if (!path) return guest->has_trampoline ? stock(guest, args) : E_BADF;
+    return guest_store(guest, args[1].i32, "", 1, 1) ?: guest_store32(guest, args[1].i32 + UINT64_C(4), strlen(path));
+}
+
+int wasi_fd_prestat_dir_name(Guest *guest, WtRaw *args) {
+    const char *path = untouched_preopen(guest, args[0].i32);
+    return path && strlen(path) <= args[2].i32 ? guest_store(guest, args[1].i32, path, strlen(path), 1) : stock(guest, args);
 }
 
 int wasi_fd_close(Guest *guest, WtRaw *args) {

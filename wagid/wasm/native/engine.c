@@ -1,4 +1,4 @@
-// Engines. All kinds compile alike, so one cache entry loads into any of them.
+// Engines. All kinds that run code compile alike, so one cache entry loads into any of them.
 #include <sys/mman.h>
 
 #include "guest.h"
@@ -46,6 +46,11 @@ Engine *engine_new(EngineKind kind, int slots, bool parallel) {
     wasmtime_config_native_unwind_info_set(config, false);
     // WASI preview 1 can address only 32 bits.
     wasmtime_config_wasm_memory64_set(config, false);
+    if (kind == NO_OBJECTS) {
+        wasmtime_config_gc_support_set(config, false);
+        wasmtime_config_wasm_gc_set(config, false);
+        wasmtime_config_wasm_exceptions_set(config, false);
+    }
     if (kind == LIGHT) use_pool(config, slots, 256 << 10);
     if (kind == DENSE) use_pool(config, DENSE_SLOTS, 16 << 20);
     engine->wasm = wasm_engine_new_with_config(config);

@@ -24,7 +24,7 @@ enum { STOP = -1 };  // In place of an error number: the run ends here.
     F(fd_filestat_set_size, "iI", stock) \
     F(fd_filestat_set_times, "iIIi", stock) \
     F(fd_pread, "iiiIi", wasi_by_offset) \
-    F(fd_prestat_dir_name, "iii", stock) \
+    F(fd_prestat_dir_name, "iii", wasi_fd_prestat_dir_name) \
     F(fd_prestat_get, "ii", wasi_fd_prestat_get) \
     F(fd_pwrite, "iiiIi", wasi_by_offset) \
     F(fd_read, "iiii", wasi_fd_read) \

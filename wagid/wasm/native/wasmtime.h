@@ -56,8 +56,11 @@ typedef WtError *(*WtEpochFunc)(WtContext *, void *, uint64_t *, uint8_t *);
     F(void, wasm_valtype_vec_new, (WtTypes *, size_t, WtType **)) \
     F(bool, wasmtime_caller_export_get, (WtCaller *, const char *, size_t, WtExtern *)) \
     F(void, wasmtime_config_epoch_interruption_set, (WtConfig *, bool)) \
+    F(void, wasmtime_config_gc_support_set, (WtConfig *, bool)) \
     F(void, wasmtime_config_native_unwind_info_set, (WtConfig *, bool)) \
     F(void, wasmtime_config_parallel_compilation_set, (WtConfig *, bool)) \
+    F(void, wasmtime_config_wasm_exceptions_set, (WtConfig *, bool)) \
+    F(void, wasmtime_config_wasm_gc_set, (WtConfig *, bool)) \
     F(void, wasmtime_config_wasm_memory64_set, (WtConfig *, bool)) \
     F(void, wasmtime_context_set_epoch_deadline, (WtContext *, uint64_t)) \
     F(WtError *, wasmtime_context_set_wasi, (WtContext *, WtWasi *)) \
