@@ -103,7 +103,6 @@ class DeviceNode(Node):
         super().__init__(scratch, cluster, ["--allow-local-modules", *flags], **options)
         self.devices_dir = self.directory / "devices"
         self.devices_dir.mkdir(exist_ok=True)
-        self.flags += ["--devices-dir", str(self.devices_dir)]
 
     def configure(self, document):
         return put(self.devices_dir / f"{document['metadata']['name']}.json", document)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import stat
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,7 @@ from wagid.plugins.layout import Layout
 from wagid.plugins.waiting import Signal
 from wagid.protos import transport
 
+AT_ONCE = 4
 _PREFIX = "wagid-"
 _CANCEL_SECONDS = 3
 
@@ -37,7 +39,19 @@ def refuse_if_served(path: Path) -> None:
 @dataclass
 class Kubelet:
     layout: Layout
-    sockets_changed: Signal = field(default_factory=Signal)
+    # A kubelet that hears from a thousand plugins at once answers none in time.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
+    _signals: weakref.WeakValueDictionary[Path, Signal] = field(default_factory=weakref.WeakValueDictionary)
+    _seen: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+
+    def signal(self, path: Path) -> Signal:
+        """Fires when that socket changes, or the kubelet's."""
+        return self._signals.setdefault(path, Signal())
+
+    def note(self, path: Path) -> tuple[int, int] | None:
+        """The identity of a new socket. If it is gone by the next look, that is noticed."""
+        self._seen[path] = identity(path)
+        return self._seen[path]
 
     def plugin_socket(self, name: str) -> Path:
         """Always the same for one resource, so that it cannot have two."""
@@ -52,11 +66,15 @@ class Kubelet:
                 path.unlink()
 
     async def watch(self, on_restart: Callable[[], object]) -> None:
-        known = identity(self.layout.device_socket)
+        address = self.layout.device_socket
         async for _ in inotify.changes(self.layout.device_plugins):
-            if known != (known := identity(self.layout.device_socket)):
+            before, self._seen = self._seen, {path: identity(path) for path in (address, *self._signals)}
+            if restarted := before.get(address) != self._seen[address]:
                 on_restart()
-            self.sockets_changed.fire()
+            for path, signal in list(self._signals.items()):
+                if restarted or before.get(path) != self._seen.get(path):
+                    signal.fire()
+            await asyncio.sleep(len(self._seen) / 1000)  # The more sockets, the rarer the looks.
 
 
 async def cancel(task: asyncio.Task[None] | None) -> None:

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from wagid.backoff import Backoff
 from wagid.contracts.devices import Device
@@ -20,12 +21,26 @@ from wagid.devices.plugin import Plugin
 from wagid.devices.prepared import Prepared
 from wagid.devices.slots import Slots, Use, instance_of
 from wagid.errors import WagidError
-from wagid.plugins.waiting import Signal
 
 log = logging.getLogger(__name__)
 
 # A slot that is claimed for a ResourceClaim must have been prepared after this long.
 PREPARE_SECONDS = 60
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+async def _in_turns(work: Callable[[T], Awaitable[R]], items: Iterable[T]) -> list[R]:
+    """A few at a time, so that the node's own requests do not queue behind a thousand devices."""
+    waiting, results = iter(list(items)), []
+
+    async def worker() -> None:
+        for item in waiting:
+            results.append(await work(item))
+
+    await asyncio.gather(*(worker() for _ in range(kubelet.AT_ONCE)))
+    return results
 
 
 @dataclass(frozen=True)
@@ -46,7 +61,6 @@ class Offer:
         self.configuration = configuration
         self.instances: dict[str, Instance] = {}
         self.known = False  # Whether `instances` reflects a list from the backend, or that was given up on.
-        self.changed = Signal()
         self._book, self._around = book, around
         self._plugins: dict[str, Plugin] = {}
         self._found: list[Device] | None = None
@@ -81,9 +95,9 @@ class Offer:
         """Without `withdraw`, Instances and links stay for the next daemon."""
         await kubelet.cancel(self._discovering)
         await kubelet.cancel(self._task)
-        await asyncio.gather(*(plugin.close(withdraw=withdraw) for plugin in self._plugins.values()))
+        await _in_turns(partial(Plugin.close, withdraw=withdraw), self._plugins.values())
         if withdraw:
-            await asyncio.gather(*map(self._leave, {*self.instances, *self._in_book()}))
+            await _in_turns(self._leave, {*self.instances, *self._in_book()})
 
     def problems(self) -> list[str]:
         troubled = [each.problem for each in self.instances.values() if each.problem]
@@ -156,7 +170,7 @@ class Offer:
             except Exception:
                 log.exception("%s could not be served", self.configuration.origin)
                 done = False
-            self.changed.fire()
+            self._announce()
             self._around.changed()
             if done:
                 backoff.reset()
@@ -179,10 +193,10 @@ class Offer:
         ):
             self._applied = now
             self._apply(self._found or [])
-        self.changed.fire()
+        self._announce()
         if not dra and not all(each.settled for each in self.instances.values()):
             await around.holdings.refresh()
-        await asyncio.gather(*map(self._settle, self.instances.values()))
+        await _in_turns(self._settle, self.instances.values())
         done = not self._naming_problems and not any(each.problem for each in self.instances.values())
         if not self.known and (
             self._applied[0] is not None or time.monotonic() > self._started + around.offline_grace
@@ -198,6 +212,10 @@ class Offer:
             around.holdings.expect()
         own = (use.id for name in self._in_book() for use in self._own(name)) if dra else ()
         return done and set(own) <= around.prepared.slots()
+
+    def _announce(self) -> None:
+        for plugin in self._plugins.values():
+            plugin.look_again()
 
     def _apply(self, found: Sequence[Device]) -> None:
         around, online, self._naming_problems = self._around, set(), []
@@ -251,7 +269,7 @@ class Offer:
             if name not in self.instances
             and all(self._idle(name, use, self._started) for use in self._own(name))
         ]
-        return all(await asyncio.gather(*map(self._leave, strays)))
+        return all(await _in_turns(self._leave, strays))
 
     async def _leave(self, name: str) -> bool:
         self._around.links.remove(name)
@@ -265,8 +283,10 @@ class Offer:
     async def _serve(self) -> None:
         stem = self.configuration.stem
         wanted = set() if self.configuration.dra else {stem, *self.instances}
-        ended = [self._plugins.pop(name) for name in self._plugins.keys() - wanted]
-        await asyncio.gather(*(plugin.close(withdraw=True) for plugin in ended))
+        ended = self._plugins.keys() - wanted
+        await _in_turns(lambda name: self._plugins[name].close(withdraw=True), ended)
+        for name in ended:
+            del self._plugins[name]
         for name in sorted(wanted - self._plugins.keys()):
             self._plugins[name] = Plugin(name, self, self._around.kubelet, pooled=name == stem)
 

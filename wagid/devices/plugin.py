@@ -1,7 +1,9 @@
 """One device plugin: a gRPC server on a socket of its own, kept registered with the kubelet."""
 
 import asyncio
+import functools
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, Protocol
 
@@ -13,7 +15,6 @@ from wagid.devices import calls, names, slots
 from wagid.devices import kubelet as sockets
 from wagid.devices.instance import Instance
 from wagid.errors import WagidError
-from wagid.plugins.waiting import Signal
 from wagid.protos import deviceplugin_pb2 as wire
 from wagid.protos import deviceplugin_pb2_grpc, transport
 
@@ -29,8 +30,6 @@ _Context = grpc.aio.ServicerContext[Any, Any]
 class Stock(Protocol):
     """What plugins hand out. `name` is a resource's, after `akri.sh/`."""
 
-    changed: Signal
-
     def listing(self, name: str) -> dict[str, bool]: ...
 
     def room(self) -> dict[str, int]: ...
@@ -45,23 +44,26 @@ class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
         self._stock, self._kubelet = stock, kubelet
         self._options = wire.DevicePluginOptions(get_preferred_allocation_available=pooled)
         self._path = kubelet.plugin_socket(name)
+        self._news = kubelet.signal(self._path)
+        self._listing: dict[str, bool] = {}
         self._streams = 0
         self._dropped = False  # The kubelet listened, and has stopped.
         self._withdrawn = False
         self._task = asyncio.create_task(self._keep(), name=self.resource)
 
+    def look_again(self) -> None:
+        if self._listing != (listing := self._stock.listing(self.name)):
+            self._listing = listing
+            self._news.fire()
+
     async def close(self, *, withdraw: bool) -> None:
         """With `withdraw` the kubelet is first told that no devices are left."""
         self._withdrawn = withdraw
-        self._stock.changed.fire()
+        self._news.fire()
         await sockets.cancel(self._task)
 
     async def _keep(self) -> None:
-        backoff, changed, address = (
-            Backoff(0.2, 60),
-            self._kubelet.sockets_changed,
-            self._kubelet.layout.device_socket,
-        )
+        backoff, address = Backoff(0.2, 60), self._kubelet.layout.device_socket
         while True:
             known = sockets.identity(address)
             try:
@@ -71,37 +73,38 @@ class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
                 if known and backoff.failures == 2:  # A kubelet that is restarting fails a call or two.
                     log.warning("%s", self.problem)
             pause = backoff.next() if known else None
-            await changed.until(lambda: sockets.identity(address) not in (known, None), pause)  # noqa: B023
+            await self._news.until(lambda: sockets.identity(address) not in (known, None), pause)  # noqa: B023
 
     async def _session(self, backoff: Backoff) -> None:
         """Serve and register. Returns, with the socket removed, when that has to be done again."""
-        address = self._kubelet.layout.device_socket
-        if not (kubelet := sockets.identity(address)):
-            raise WagidError(f"no kubelet has made {address}")
-        self._dropped = False
-        server = await transport.serve(
-            self._path, lambda server: deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server(self, server)
-        )
+        address, server = self._kubelet.layout.device_socket, None
+        add = functools.partial(deviceplugin_pb2_grpc.add_DevicePluginServicer_to_server, self)
         try:
-            own = sockets.identity(self._path)
-            request = wire.RegisterRequest(
-                version=VERSION, endpoint=self._path.name, resource_name=self.resource, options=self._options
-            )
-            async with transport.dial(address) as channel:
-                stub = deviceplugin_pb2_grpc.RegistrationStub(channel)
-                await transport.answer("Register", stub.Register(request, timeout=REGISTER_SECONDS))
-            self.problem, began = "", asyncio.get_running_loop().time()
-            await self._kubelet.sockets_changed.until(
-                lambda: (
-                    self._dropped
-                    or (sockets.identity(address), sockets.identity(self._path)) != (kubelet, own)
-                ),
+            async with self._kubelet.turns:
+                if not (kubelet := sockets.identity(address)):
+                    raise WagidError(f"no kubelet has made {address}")
+                self._dropped = False
+                server = await transport.serve(self._path, add)
+                both = kubelet, self._kubelet.note(self._path)
+                await self._register()
+            self.problem, began = "", time.monotonic()
+            await self._news.until(
+                lambda: self._dropped or (sockets.identity(address), sockets.identity(self._path)) != both,
                 None,
             )
-            if not self._dropped or asyncio.get_running_loop().time() - began > 10:
+            if not self._dropped or time.monotonic() - began > 10:
                 backoff.reset()
         finally:
-            await _stop(server, _FAREWELL_SECONDS if self._withdrawn else None)
+            if server:
+                await _stop(server, _FAREWELL_SECONDS if self._withdrawn else None)
+
+    async def _register(self) -> None:
+        request = wire.RegisterRequest(
+            version=VERSION, endpoint=self._path.name, resource_name=self.resource, options=self._options
+        )
+        async with transport.dial(self._kubelet.layout.device_socket) as channel:
+            stub = deviceplugin_pb2_grpc.RegistrationStub(channel)
+            await transport.answer("Register", stub.Register(request, timeout=REGISTER_SECONDS))
 
     async def GetDevicePluginOptions(
         self, request: wire.Empty, context: _Context
@@ -114,22 +117,20 @@ class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
         self._streams += 1
         try:
             while not self._withdrawn:
-                listing = self._stock.listing(self.name)
+                self.look_again()
+                listing = self._listing
                 yield wire.ListAndWatchResponse(
                     devices=[
                         wire.Device(ID=id, health="Healthy" if healthy else "Unhealthy")
                         for id, healthy in sorted(listing.items())
                     ]
                 )
-                await self._stock.changed.until(
-                    lambda: self._withdrawn or self._stock.listing(self.name) != listing,  # noqa: B023
-                    None,
-                )
+                await self._news.until(lambda: self._withdrawn or self._listing != listing, None)  # noqa: B023
             yield wire.ListAndWatchResponse()
         finally:
             self._streams -= 1
             self._dropped = not self._streams
-            self._kubelet.sockets_changed.fire()
+            self._news.fire()
 
     async def GetPreferredAllocation(
         self, request: wire.PreferredAllocationRequest, context: _Context
