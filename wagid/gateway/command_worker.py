@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
-from wagid.gateway import cgi, child, hosted
+from wagid.gateway import cgi, child, containers
 from wagid.gateway.limits import Buffers, Limits
 from wagid.model import Json
 from wagid.wasm.ledger import Seat
@@ -33,7 +33,7 @@ class Command:
         runner = Runner(
             memory_budget=limits.memory_budget, threads=1, ledger=(fds[3], Seat(*message["seat"]))
         )
-        container = hosted.container(
+        container = containers.create(
             runner,
             spec,
             fds[4:],

@@ -17,7 +17,7 @@ from wagid.model import DeviceNode, Json
 
 
 def describe(guest: Guest) -> Json:
-    """The guest as a worker's `Hosted` reads it."""
+    """The guest as `containers.create` reads it."""
     return {
         "id": guest.id,
         "module": guest.module.to_json(),

@@ -1,42 +1,14 @@
 """A guest as a worker holds it: its container in the runner, its counters and its log."""
 
 import asyncio
-import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
-from wagid.errors import WagidError
 from wagid.gateway import cgi
 from wagid.gateway.limits import Limits
 from wagid.gateway.reports import Reports, Throttle
 from wagid.model import LATENCY_BOUNDS, Json
-from wagid.wasm.compiled import Compiled
-from wagid.wasm.runner import Container, Runner
-
-
-def container(
-    runner: Runner, spec: Json, fds: list[int], limits: Limits, reserved: Collection[str] = (), **options: Any
-) -> Container:
-    """Set up the guest that `handover` described and opened. Raises WagidError."""
-    first_device = 1 + len(spec["mounts"])
-    dirs = [(fd, path, ro) for fd, (path, ro) in zip(fds[1:first_device], spec["mounts"], strict=True)]
-    devices = [(fd, path, how) for fd, (path, how) in zip(fds[first_device:], spec["devices"], strict=True)]
-    for fd, guest_path, _ in dirs:
-        if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK):
-            raise WagidError(
-                f"modules run as user {os.geteuid()}, who may not read the directory for {guest_path}"
-            )
-    return runner.container(
-        runner.load(Compiled.from_json(spec["module"]), fds[0]),
-        env=cgi.configured(spec["env"], reserved),
-        dirs=dirs,
-        devices=devices,
-        instance_memory=spec["memory_limit"] or limits.max_memory,
-        memory_limit=spec["memory_limit"] or None,
-        cpu_limit=spec["cpu_limit"] or None,
-        max_responses=spec["outbound"]["max_concurrency"],
-        **options,
-    )
+from wagid.wasm.runner import Container
 
 
 class Hosted:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from wagid.config.gateway import GatewaySettings, dns_server
 from wagid.errors import WagidError
-from wagid.gateway import discovery, handover
+from wagid.gateway import discovery, handover, usage
 from wagid.gateway.channel import close_all
 from wagid.gateway.commands import Command, Write
 from wagid.gateway.crew import ATTEMPTS, Crew, Member
@@ -19,7 +19,7 @@ from wagid.gateway.limits import Limits
 from wagid.gateway.specs import Exit, Guest, Handler, Tls
 from wagid.gateway.tls import server_context
 from wagid.host import users
-from wagid.model import LATENCY_BOUNDS, Json, Usage
+from wagid.model import Json, Usage
 from wagid.wasm import cache
 from wagid.wasm.ledger import Ledger
 
@@ -171,14 +171,9 @@ class Gateway:
         asking += [command.measure() for command in self._commands]
         if asking:
             await asyncio.wait([asyncio.ensure_future(each) for each in asking], timeout=_USAGE_PATIENCE)
-        totals: dict[str, Usage] = {}
-        for name, part in itertools.chain(
-            self._past.items(),
-            ((command.guest.id, command.usage) for command in self._commands),
-            *(member.usage.items() for member in self._crew.everyone),
-        ):
-            _add(totals.setdefault(name, Usage(latency_counts=(0,) * len(LATENCY_BOUNDS))), part)
-        return totals
+        commands = ((command.guest.id, command.usage) for command in self._commands)
+        workers = (member.usage.items() for member in self._crew.everyone)
+        return usage.totals(itertools.chain(self._past.items(), commands, *workers))
 
     async def _measure(self, member: Member) -> None:
         with contextlib.suppress(WagidError):
@@ -263,9 +258,9 @@ class Gateway:
             self._send_site(member, site)
 
     async def _on_leave(self, member: Member) -> None:
-        for name, usage in member.usage.items():
+        for name, used in member.usage.items():
             if name in self._past:
-                _add(self._past[name], dataclasses.replace(usage, memory_bytes=0, queued=0))
+                usage.add(self._past[name], dataclasses.replace(used, memory_bytes=0, queued=0))
         member.usage.clear()
         async with self._repairing:  # Damaged code ends all workers at once.
             await self._repair()
@@ -293,14 +288,3 @@ class Gateway:
                 known.sinks.get(message["route"], known.guest.on_stderr)(payload)
             except Exception:
                 log.exception("cannot log the stderr of %s", known.guest.id)
-
-
-def _add(total: Usage, part: Usage) -> None:
-    total.cpu_seconds += part.cpu_seconds
-    total.memory_bytes += part.memory_bytes
-    total.queued += part.queued
-    total.requests += part.requests
-    total.errors += part.errors
-    total.latency_seconds += part.latency_seconds
-    pairs = itertools.zip_longest(total.latency_counts, part.latency_counts, fillvalue=0)
-    total.latency_counts = tuple(mine + theirs for mine, theirs in pairs)

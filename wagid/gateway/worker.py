@@ -6,7 +6,7 @@ import os
 import socket
 from collections.abc import Awaitable
 
-from wagid.gateway import cgi, child, hosted
+from wagid.gateway import cgi, child, containers
 from wagid.gateway.hosted import Hosted
 from wagid.gateway.limits import Buffers, Limits
 from wagid.gateway.listeners import Listener, Loads
@@ -47,7 +47,7 @@ class Worker:
         spec, limits = message["guest"], self._limits
 
         def make(guest: Hosted) -> Container:
-            return hosted.container(
+            return containers.create(
                 self._runner,
                 spec,
                 fds,
@@ -96,7 +96,7 @@ class Worker:
         spec = message["guest"]
         timeout = spec["timeout"] or self._limits.timeout
         return self._run_routes(
-            hosted.container(
+            containers.create(
                 self._runner, spec, fds, self._limits, timeout=timeout, max_stdout=_MAX_ROUTES_OUTPUT
             )
         )
