@@ -1,6 +1,8 @@
 """Handlers and commands share the node's memory budget and their container's limit."""
 
 import contextlib
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -58,6 +60,18 @@ def test_an_exec_shares_its_containers_limit(rig):
     until_holding(rig, site.guest, 10 * MIB)
     assert site.request("/?grow&10").status == 503
     site.logged("other runs hold the container's memory limit")
+    holding.cancel()
+    assert site.request("/?grow&10").status == 200
+
+
+def test_a_command_that_outlives_a_worker_still_frees_its_memory(rig):
+    site = rig.site(memory_limit=16 * MIB, timeout=5)
+    holding = command(rig, site.guest, "grow", "10", FOREVER)
+    until_holding(rig, site.guest, 10 * MIB)
+    killed = set(rig.gateway.worker_pids())
+    for pid in killed:
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: len(set(rig.gateway.worker_pids()) - killed) == 2, "new workers")
     holding.cancel()
     assert site.request("/?grow&10").status == 200
 

@@ -66,7 +66,8 @@ class Ledger:
 
     def clear_command(self, seat: Seat, container: str) -> None:
         """Free the seat of a command whose process has ended, and what it held."""
-        for place, row in enumerate((0, self._rows[container][0])):
+        # A tab uses the two places that `clear_worker` leaves alone.
+        for place, row in ((0, 0), (1 + seat.own, self._rows[container][0])):
             owed, cell = seat.tab * self._width + place, row * self._width + 1 + seat.own
             _native.atomic_add(self._table[cell : cell + 1], -self._table[owed])
             self._table[owed] = 0

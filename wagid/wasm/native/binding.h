@@ -11,7 +11,7 @@ typedef struct {
     Runner *runner;
     _Atomic int64_t *ledger;
     size_t ledger_rows;
-    _Atomic int64_t *tab;  // A command's own row: what it holds of the budget, then of its container's limit.
+    _Atomic int64_t *tab;  // A command's own row: its part of the budget first, and of its container's limit last.
 } RunnerObject;
 
 typedef struct {

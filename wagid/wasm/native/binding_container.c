@@ -51,7 +51,7 @@ static bool set_memory(ContainerObject *self, int64_t instance, int64_t total, s
     // A container with no limit of its own still leaves half of the budget to the others.
     account_init(&container->memory, total ?: MAX(container->instance_memory, budget->limit / 2),
                  row && runner->ledger ? runner->ledger + row * (1 + budget->cells) : NULL, budget->cells, budget->own);
-    if (row && runner->tab) container->memory.tab = runner->tab + 1;
+    if (row && runner->tab) container->memory.tab = runner->tab + 1 + budget->own;
     return true;
 }
 
