@@ -159,3 +159,10 @@ async def test_malformed_manifests(mock, store, data):
     mock.store_manifest("app", "v1", "", data)
     with pytest.raises(PullError, match=r"malformed|more than 4194304 bytes"):
         await store.ensure(f"{mock.host}/app:v1", "Always")
+
+
+async def test_the_number_of_modules_is_bounded(mock, store, monkeypatch):
+    monkeypatch.setattr("wagid.images.assemble.MAX_MODULES", 1)
+    reference = mock.push_image("app", [{"a.wasm": WASM, "b.wasm": OTHER}])
+    with pytest.raises(NotWasm, match="more than 1 modules"):
+        await store.ensure(reference, "Always", command=["a.wasm"])

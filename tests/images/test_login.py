@@ -5,9 +5,11 @@ import ssl
 
 import pytest
 from aiohttp import web
+from yarl import URL
 
 from tests.support.registry import pull_secret, self_signed
 from tests.support.registry_mock import MockRegistry, serving
+from wagid.images import transport
 from wagid.images.credentials import Credential
 from wagid.images.errors import PullError
 
@@ -31,7 +33,7 @@ def secrets(mock, password="hunter2"):
 @pytest.mark.parametrize("dialect", ["anonymous", "token", "access_token", "oauth", "refresh", "scopes"])
 async def test_bearer_dialects(mock, store, tmp_path, dialect):
     reference, scopes = mock.push(WASM, "team/app"), ["repository:team/app:pull"]
-    scopes += ["aws", "repository:base:pull"] if dialect == "scopes" else []
+    scopes[:0] = ["aws", "repository:base:pull"] if dialect == "scopes" else []
     issued = []
 
     async def tokens(request):
@@ -190,3 +192,78 @@ async def test_a_proxy_is_used_for_other_hosts(mock, new_store, monkeypatch):
     monkeypatch.setenv("no_proxy", "other.invalid")
     await new_store(insecure_registries=["registry.invalid"]).ensure("registry.invalid/app:v1", "Always")
     assert {request.host for request in mock.requests} == {"registry.invalid"}
+
+
+async def test_a_login_page_does_not_unlock_a_cached_image(mock, store):
+    mock.push(WASM, "app")
+    pinned = f"{mock.host}/app@{mock.last['digest']}"
+    mock.intercept = demand('Basic realm="r"', BASIC)
+    await store.ensure(pinned, "IfNotPresent", **secrets(mock))
+
+    async def sign_in(request):
+        if request.path == "/sign-in":
+            return web.Response(text="<html>")
+        return web.Response(status=302, headers={"Location": "/sign-in"})
+
+    mock.intercept = sign_in
+    with pytest.raises(PullError, match="has the digest"):
+        await store.ensure(pinned, "IfNotPresent")
+
+
+@pytest.mark.parametrize("status", [403, 404])
+async def test_a_registry_that_asks_for_a_login_only_at_its_root(mock, store, status):
+    async def hide(request):
+        refusal = await demand('Basic realm="r"', BASIC)(request)
+        return refusal if refusal is None or request.path == "/v2/" else web.Response(status=status)
+
+    reference, mock.intercept = mock.push(WASM, "app"), hide
+    assert (await store.ensure(reference, "IfNotPresent", **secrets(mock))).pulled
+    with pytest.raises(PullError, match=f"answered {status}"):
+        await store.ensure(reference, "IfNotPresent")
+
+
+async def test_an_identity_token_falls_back_to_the_password_without_oauth(mock, store, tmp_path):
+    async def no_oauth(request):
+        if request.path != "/token":
+            return await demand(f'Bearer realm="http://{mock.host}/token"', "Bearer t")(request)
+        good = request.method == "GET" and request.headers.get("Authorization") == BASIC
+        return web.json_response({"token": "t"}, status=200 if good else 404)
+
+    entry = {"username": "robot", "password": "hunter2", "identitytoken": "r"}
+    (tmp_path / "docker.json").write_text(json.dumps({"auths": {mock.host: entry}}))
+    reference, mock.intercept = mock.push(WASM, "app"), no_oauth
+    assert (await store.ensure(reference, "Always")).pulled
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        ("https://R.example:443/x", True),
+        ("https://r.example:444/x", False),
+        ("http://r.example:443/x", False),
+        ("https://cdn.r.example/x", False),
+    ],
+)
+def test_which_locations_are_the_registry_itself(location, expected):
+    assert transport.same_origin(URL(location, encoded=True), URL("https://r.example/v2/")) is expected
+
+
+async def test_a_location_with_a_bad_port_is_an_error(mock, store):
+    async def astray(request):
+        return web.Response(status=307, headers={"Location": "http://127.0.0.1:port/x"})
+
+    mock.intercept = astray
+    with pytest.raises(PullError, match="no usable Location"):
+        await store.ensure(f"{mock.host}/app", "Always")
+
+
+async def test_a_proxy_that_refuses_is_named_without_its_password(mock, new_store, monkeypatch):
+    async def refuse(request):
+        return web.Response(status=407)
+
+    mock.intercept = refuse
+    monkeypatch.setenv("https_proxy", f"http://robot:hunter2@{mock.host}")
+    monkeypatch.setenv("no_proxy", "other.invalid")
+    with pytest.raises(PullError, match="the proxy answered 407") as error:
+        await new_store().ensure("registry.invalid/app:v1", "Always")
+    assert "hunter2" not in str(error.value)

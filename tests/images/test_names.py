@@ -72,6 +72,7 @@ def test_local_paths(text, path):
         ("r.example", "r.example/a", True),
         ("https://r.example/v2/", "r.example/a", True),
         ("https://index.docker.io/v1/", "app", True),
+        (f"registry-1.{reference.DOCKER_HUB}", f"registry-1.{reference.DOCKER_HUB}/team/a", True),
         ("*.example", "r.example/a", True),
         ("r.example/team", "r.example/team/a", True),
         ("[::1]:5000", "[::1]:5000/a", True),

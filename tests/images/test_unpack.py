@@ -35,6 +35,16 @@ def test_whiteouts_hide_lower_layers_only(tmp_path):
     assert stack(tmp_path, lower, upper) == {"d/sub/new": b"2", "e": b"2", "f/x": b"2"}
 
 
+def test_a_whiteout_after_its_directory_is_made_anew_still_hides_the_old_files(tmp_path):
+    assert stack(tmp_path, {"d/old": b"1"}, {"d/new": b"2", ".wh.d": b""}) == {"d/new": b"2"}
+
+
+def test_a_layer_title_with_a_nul_is_an_error(tmp_path):
+    (tmp_path / "blob").touch()
+    with pytest.raises(PullError, match="not a file name"):
+        unpack.Unpacker(tmp_path / "root", 1, threading.Event()).add_file(tmp_path / "blob", "a\0")
+
+
 def test_links_work_and_special_files_are_dropped(tmp_path):
     layer = {"./": DIRECTORY, "/etc/a": b"1", "bin/a": (LINK, "/etc/a"), "b": (HARD, "etc/a")}
     layer |= {"null": (tarfile.CHRTYPE, ""), "pipe": (tarfile.FIFOTYPE, "")}
@@ -65,6 +75,7 @@ def giant_header():
         ({"a/" * 200 + "b": b""}, "directories deep"),
         ({str(number): b"" for number in range(301)}, "more than 300 files"),
         (gzip.compress(tar({"zeros": bytes(2**21)})), "more than 1Mi"),
+        ({"a": bytes(2**19), "b": (HARD, "a"), "c": (HARD, "a")}, "unpacks to more"),
         (giant_header(), "header is longer"),
         (tar({"a": bytes(5000)})[:2000], "not a sound tar"),
     ],

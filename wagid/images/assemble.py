@@ -12,6 +12,8 @@ from wagid.images import layouts, record, unpack
 from wagid.images.errors import NotWasm, PullError, printable
 from wagid.images.record import MODULE, ROOT, Record
 
+MAX_MODULES = 1000  # Each is looked at whenever a container starts.
+
 _MAGIC = b"\0asm"
 _TEXT = re.compile(rb"(\xef\xbb\xbf)?\s*(;;|\(;|\(\s*(module|component)\b)")
 
@@ -57,6 +59,8 @@ def from_layers(
         modules.append(result.default)
     if not modules:
         raise layouts.no_module(manifest)
+    if len(modules) > MAX_MODULES:
+        raise NotWasm(f"it holds more than {MAX_MODULES} modules")
     result.modules = {name: record.file_digest(directory / name) for name in modules}
     result.has_root = files != [result.default]
     return _finish(directory, result)

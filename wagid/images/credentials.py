@@ -63,7 +63,7 @@ def from_docker_config(path: Path, reference: Reference) -> list[Credential]:
         return []
     try:
         document = json.loads(files.read_text(path).strip() or "{}")
-        server = _HUB_KEY if reference.registry == DOCKER_HUB else reference.registry
+        server = _HUB_KEY if _usual_name(reference.registry) == DOCKER_HUB else reference.registry
         helper = (document.get("credHelpers") or {}).get(server) or document.get("credsStore")
         stored = _matching(document.get("auths") or {}, reference)
         return (_ask_helper(helper, server) if helper else []) + stored
@@ -81,17 +81,19 @@ def matches(key: str, reference: Reference) -> bool:
     host, _, path = re.sub(r"^https?://", "", key.strip()).partition("/")
     path = re.sub(r"^v[12](/|$)", "", path).strip("/")
     host = host.lower()
-    if host in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}"):
-        host = DOCKER_HUB
     if path and not f"{reference.repository}/".startswith(f"{path}/"):
         return False
     globs, _, port = host.partition(":")
     labels, _, wanted_port = reference.registry.partition(":")
-    return host == reference.registry or (
+    return _usual_name(host) == _usual_name(reference.registry) or (
         port == wanted_port
         and globs.count(".") == labels.count(".")
         and all(map(fnmatch.fnmatchcase, labels.split("."), globs.split(".")))
     )
+
+
+def _usual_name(host: str) -> str:
+    return DOCKER_HUB if host in (f"index.{DOCKER_HUB}", f"registry-1.{DOCKER_HUB}") else host
 
 
 def _matching(auths: Any, reference: Reference) -> list[Credential]:

@@ -4,7 +4,8 @@ import threading
 from pathlib import Path
 
 from wagid import units
-from wagid.images import assemble, layouts, threads
+from wagid.host import threads
+from wagid.images import assemble, layouts
 from wagid.images.errors import PullError
 from wagid.images.record import MODULE, Record
 from wagid.images.registry import Repository
@@ -39,6 +40,6 @@ async def image(
     for path, layer in blobs.items():
         await repository.download(layer, path)
     stop = threading.Event()
-    return await threads.finish(
-        lambda: assemble.from_layers(directory, digest, manifest, plan, config.config, max_bytes, stop), stop
+    return await threads.run(
+        assemble.from_layers, directory, digest, manifest, plan, config.config, max_bytes, stop, stop=stop
     )

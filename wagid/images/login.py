@@ -1,5 +1,6 @@
 """Answering a registry's 401: Basic, and bearer tokens in their dialects."""
 
+import functools
 import re
 
 from yarl import URL
@@ -49,20 +50,23 @@ async def _token(
         realm = URL(challenge["realm"]).with_user(None)
     except (KeyError, ValueError):
         raise PullError("the registry asks for a token but names no server to get it from") from None
-    scopes = list(dict.fromkeys([scope, *challenge.get("scope", "").split()]))
+    # Some token servers read only the first scope, so it is the one that the registry asked for.
+    scopes = list(dict.fromkeys([*challenge.get("scope", "").split(), scope]))
     service = {"service": challenge["service"]} if "service" in challenge else {}
     form = {**service, "scope": " ".join(scopes), "client_id": "wagid"}
+    query = [*service.items(), *(("scope", each) for each in scopes)]
+    headers = {"Authorization": credential.basic} if credential else {}
+    ways = [functools.partial(http.send, "GET", realm.extend_query(query), headers)]
     if credential and credential.identity_token:
         form |= {"grant_type": "refresh_token", "refresh_token": credential.identity_token}
-        response = await http.send("POST", realm, {}, form)
-    else:
-        query = [*service.items(), *(("scope", each) for each in scopes)]
-        headers = {"Authorization": credential.basic} if credential else {}
-        response = await http.send("GET", realm.extend_query(query), headers)
-        if credential and response.status in (404, 405):  # A server that knows only OAuth.
-            response.release()
-            form |= {"grant_type": "password", "username": credential.username}
-            response = await http.send("POST", realm, {}, form | {"password": credential.password})
+        ways.insert(0, functools.partial(http.send, "POST", realm, {}, form))
+    elif credential:
+        form |= {"grant_type": "password", "username": credential.username, "password": credential.password}
+        ways.append(functools.partial(http.send, "POST", realm, {}, form))
+    response = await ways[0]()
+    if response.status in (404, 405) and len(ways) > 1:  # A server that knows only OAuth, or none of it.
+        response.release()
+        response = await ways[1]()
     if response.status == 400:  # OAuth's `invalid_grant`.
         response.release()
         raise Denied(f"unauthorized ({realm.authority} answered 400)")

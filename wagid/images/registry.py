@@ -65,7 +65,8 @@ class Repository:
             async with await self._send("HEAD", url, _ACCEPT) as response:
                 if response.status == 429:
                     raise await transport.refusal(response)
-                digest = response.headers.get("Docker-Content-Digest", self.reference.digest or "")
+                # A 200 alone proves nothing: a proxy's login page is one too.
+                digest = response.headers.get("Docker-Content-Digest", "")
                 return digest if response.status == 200 and DIGEST.fullmatch(digest) else None
 
         return await self._retrying(attempt)
@@ -135,17 +136,26 @@ class Repository:
         self, method: str, url: URL, headers: Mapping[str, str], data: bytes | None = None
     ) -> transport.Response:
         """Logs in when asked, which is also how an expired token is replaced."""
-        home = self._base.origin()
-        if url.origin() != home:
+        if not transport.same_origin(url, self._base):
             return await self._http.send(method, url, headers, data)
         response = await self._http.send(method, url, {**headers, **self._authorization}, data)
-        if response.status != 401 or response.url.origin() != home:  # Storage may not ask for a login.
+        challenge = self._challenge(response)
+        if response.status in (403, 404) and self.credential and not self._authorization:
+            # Some registries hide what is private, and ask for a login only at their root.
+            async with await self._http.send("GET", self._base.with_path("/v2/"), {}) as root:
+                challenge = self._challenge(root)
+        if challenge is None:
             return response
         response.release()
-        challenge = ", ".join(response.headers.getall("WWW-Authenticate", ()))
         answer = await login.answer(self._http, challenge, self.credential, self._scope)
         self._authorization = {"Authorization": answer}
         return await self._http.send(method, url, {**headers, **self._authorization}, data)
+
+    def _challenge(self, response: transport.Response) -> str | None:
+        """The login that the registry asks for. Storage that it redirects to may not ask for one."""
+        if response.status != 401 or not transport.same_origin(response.url, self._base):
+            return None
+        return ", ".join(response.headers.getall("WWW-Authenticate", ()))
 
     async def _retrying(self, attempt: Callable[[], Awaitable[T]]) -> T:
         backoff = Backoff(0.2, MAX_PAUSE_SECONDS)

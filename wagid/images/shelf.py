@@ -16,9 +16,8 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from wagid.errors import WagidError
-from wagid.host import state
+from wagid.host import state, threads
 from wagid.images import record as records
-from wagid.images import threads
 from wagid.images.record import Record
 
 log = logging.getLogger(__name__)
@@ -50,7 +49,7 @@ class Shelf:
             return
         async with self._lock:
             if not self._loaded:
-                for used, record in await threads.finish(self._read_all):
+                for used, record in await threads.run(self._read_all):
                     self.records[record.digest], self.used[record.digest] = record, used
                     self._names.update(dict.fromkeys(record.names, record.digest))
                 self._loaded = True
@@ -80,7 +79,7 @@ class Shelf:
             yield path
         finally:
             os.close(holder)
-            await threads.finish(lambda: shutil.rmtree(path, ignore_errors=True))
+            await threads.run(lambda: shutil.rmtree(path, ignore_errors=True))
 
     async def add(self, record: Record, staged: Path) -> Record:
         """Store the image, unless it is there already: pods may be using that copy."""
@@ -91,7 +90,7 @@ class Shelf:
                 if not present.refusal:
                     return present
                 await self._drop(present)
-            await threads.finish(lambda: self._install(record, staged))
+            await threads.run(lambda: self._install(record, staged))
             self.records[record.digest], self.used[record.digest] = record, time.time()
             self._checked[record.digest] = self._stamps(record)
             return record
@@ -130,7 +129,7 @@ class Shelf:
 
     async def _update(self, record: Record, names: list[str], access: dict[str, list[str]]) -> None:
         changed = dataclasses.replace(record, names=names, access=access)
-        await threads.finish(lambda: _save(changed, self.path(record.digest)))
+        await threads.run(lambda: _save(changed, self.path(record.digest)))
         record.names, record.access = names, access
 
     async def _drop(self, record: Record) -> None:
@@ -139,7 +138,7 @@ class Shelf:
         for name in record.names:
             if self._names.get(name) == record.digest:
                 del self._names[name]
-        await threads.finish(lambda: _discard(self.path(record.digest)))
+        await threads.run(lambda: _discard(self.path(record.digest)))
 
     def _prepare(self) -> None:
         self._directory.parent.mkdir(parents=True, exist_ok=True)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from wagid.config import Config
-from wagid.images import assemble, credentials, layouts, threads
+from wagid.host import threads
+from wagid.images import assemble, credentials, layouts
 from wagid.images import reference as references
 from wagid.images.credentials import Credential
 from wagid.images.errors import NotWasm, PullError, Throttled, printable
@@ -146,7 +147,7 @@ class ImageStore:
         try:
             async with self._shelf.staging() as directory:
                 limit = self._config.max_image_size
-                record = await threads.finish(lambda: assemble.from_file(directory, path, limit))
+                record = await threads.run(assemble.from_file, directory, path, limit)
                 async with self._by_digest.setdefault(record.digest, asyncio.Lock()):
                     record = await self._shelf.add(record, directory)
                     await self._shelf.remember(record, name, "", ANYONE)

@@ -38,7 +38,7 @@ class Transport:
         origin = url.origin()
         for _ in range(MAX_REDIRECTS):
             self._check_scheme(url)
-            if url.origin() != origin:
+            if not same_origin(url, origin):
                 headers = {name: value for name, value in headers.items() if name != "Authorization"}
             response = await self._session.request(
                 method,
@@ -53,7 +53,7 @@ class Transport:
                 return response
             response.release()
             url = location(response)
-            if isinstance(data, Mapping) and url.origin() != origin:
+            if isinstance(data, Mapping) and not same_origin(url, origin):
                 raise PullError(f"{origin.authority} redirected a login to another server")
         raise PullError(f"{origin.authority} redirected more than {MAX_REDIRECTS} times")
 
@@ -100,6 +100,11 @@ def _trust(ca: str | None) -> ssl.SSLContext:
 _system_trust = functools.cache(ssl.create_default_context)
 
 
+def same_origin(one: URL, other: URL) -> bool:
+    """Proxies in front of registries write `https://Host:443` for `https://host`."""
+    return len({(url.scheme, (url.raw_host or "").lower(), url.port) for url in (one, other)}) == 1
+
+
 def proxy_for(url: URL) -> str | None:
     """The proxy that HTTPS_PROXY, HTTP_PROXY and NO_PROXY choose. Loopback never goes through one."""
     host = url.host or ""
@@ -116,7 +121,7 @@ def location(response: Response) -> URL:
     """Where a response points, byte for byte: signed URLs break when they are quoted anew."""
     try:
         url = response.url.join(URL(response.headers["Location"], encoded=True))
-        url.origin()
+        _ = url.origin().port
     except (KeyError, ValueError):
         raise PullError(f"{response.url.authority} sent no usable Location") from None
     return url.with_user(None) if url.raw_user else url
@@ -180,6 +185,8 @@ def explain(error: Exception, registry: str) -> PullError:
         )
     if isinstance(error, aiohttp.ClientConnectorError):
         return PullError(f"cannot connect to {error.host}:{error.port}: {error.strerror or error.os_error}")
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return PullError(f"the proxy answered {error.status} when asked to connect to {registry}")
     if isinstance(error, TimeoutError):
         return PullError(f"{registry} stopped answering")
     return Interrupted(f"the connection to {registry} broke ({type(error).__name__})")

@@ -112,8 +112,8 @@ class Unpacker:
                 raise PullError(f"a layer is not a sound tar archive: {printable(error)}") from error
         return True
 
-    def _count(self, size: int) -> None:
-        self._bytes, self._files = self._bytes + max(size, 0), self._files + 1
+    def _count(self, size: int, files: int = 1) -> None:
+        self._bytes, self._files = self._bytes + max(size, 0), self._files + files
         if self._bytes > self._max_bytes:
             raise PullError(f"it unpacks to more than {units.size_text(self._max_bytes)} (--max-image-size)")
         if self._files > MAX_FILES:
@@ -124,11 +124,12 @@ class Unpacker:
         if path == self._root:
             return
         if path.name == _OPAQUE:
-            self._hide_lower(path.parent)
+            for child in list(path.parent.iterdir()):
+                self._hide_lower(child)
         elif path.name.startswith(_WHITEOUT):
             name = path.name.removeprefix(_WHITEOUT)
-            if name not in ("", ".", "..") and path.parent / name not in self._fresh:
-                _remove(path.parent / name)
+            if name not in ("", ".", ".."):
+                self._hide_lower(path.parent / name)
         elif member.isdir():
             self._directory(path)
         else:
@@ -145,6 +146,8 @@ class Unpacker:
             source = self._root / resolve(self._root, member.linkname)
             if not source.is_file():
                 raise PullError(f"{printable(member.name)!r} is a hard link to a file that the image lacks")
+            # It takes no room, but each name of a module is read for its digest.
+            self._count(source.stat().st_size, files=0)
             os.link(source, path)
         elif member.isreg() and (content := archive.extractfile(member)):
             with path.open("xb") as file:
@@ -155,6 +158,8 @@ class Unpacker:
         """Where an entry goes, with the directories above it made. Its last part is not followed."""
         if ".." in name.split("/"):
             raise PullError(f"the entry {printable(name)!r} points outside the image")
+        if "\0" in name:
+            raise PullError(f"{printable(name)!r} is not a file name")
         parent, base = posixpath.split(posixpath.normpath(name))
         path = self._root
         for part in filter(None, resolve(self._root, parent).split("/")):
@@ -173,11 +178,12 @@ class Unpacker:
         path.chmod(0o755)
         return True
 
-    def _hide_lower(self, directory: Path) -> None:
-        for child in list(directory.iterdir()):
-            if child not in self._fresh:
-                _remove(child)
-            elif child.is_dir() and not child.is_symlink():
+    def _hide_lower(self, path: Path) -> None:
+        """Remove what lower layers put at or below `path`."""
+        if path not in self._fresh:
+            _remove(path)
+        elif path.is_dir() and not path.is_symlink():
+            for child in list(path.iterdir()):
                 self._hide_lower(child)
 
 

@@ -12,10 +12,10 @@ from wagid.cluster.client import Api, ApiError, Unreachable
 from wagid.cluster.objects import Objects
 from wagid.config import Config
 from wagid.errors import WagidError
-from wagid.host import users
+from wagid.host import threads, users
 from wagid.model import Events, Json, Mount, Pod
 from wagid.volumes import csi as csi_volumes
-from wagid.volumes import homes, limits, spec, threads
+from wagid.volumes import homes, limits, spec
 from wagid.volumes import pod as pod_volumes
 from wagid.volumes.pod import PodVolumes
 from wagid.volumes.projection import Suppliers

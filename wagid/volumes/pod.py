@@ -9,10 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from wagid.errors import WagidError
-from wagid.host import paths
+from wagid.host import paths, threads
 from wagid.host.users import Identity
 from wagid.model import Json, Mount, Pod
-from wagid.volumes import access, atomic, host_path, limits, preopens, spec, support, termination, threads
+from wagid.volumes import access, atomic, host_path, limits, preopens, spec, support, termination
 from wagid.volumes.content import File, Recipe
 from wagid.volumes.csi import CsiVolumes
 from wagid.volumes.homes import Homes
