@@ -18,6 +18,7 @@ async def bench(scratch):
     yield bench
     await bench.volumes.close()
     paths.remove_tree(bench.memory)
+    paths.remove_tree((bench.config.run_dir / "memory-empty-dirs").resolve())
     paths.remove_tree(bench.disk)
 
 

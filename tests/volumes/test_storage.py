@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -64,7 +65,7 @@ async def test_a_restart_keeps_data_rebuilds_damage_and_sweeps_the_rest(bench, c
     await bench.start()
     await bench.mounts(new)
     await bench.volumes.sweep([kept.uid])
-    for home in (bench.disk, bench.memory):
+    for home in (bench.disk, memory.parents[1]):
         assert {name for name in os.listdir(home) if name[0] != "."} == {kept.uid, new.uid}
     await bench.mounts(kept)
     assert f"{info} is damaged, and is being rebuilt" in caplog.text
@@ -140,3 +141,63 @@ async def test_copies_for_a_single_file_are_bounded(bench, scratch):
     pod = static_pod({}, [], terminationMessagePath="/message")
     with pytest.raises(WagidError, match=r"/huge: .* copies of over 64Mi"):
         await bench.mounts(pod, image_root=scratch / "image", termination_log=True)
+
+
+async def test_a_memory_volume_is_held_to_its_limit_between_checks(bench):
+    pod = static_pod({"v": {"emptyDir": {"medium": "Memory", "sizeLimit": "64Ki"}}}, [("v", "/v")])
+    (mount,) = await bench.mounts(pod)
+    (mount.host_path / "file").write_bytes(bytes(2**17))
+    await eventually(lambda: bench.evicted)
+    assert bench.evicted == [(pod.uid, 'Usage of EmptyDir volume "v" exceeds the limit "64Ki". ')]
+
+
+@pytest.mark.root
+def test_a_full_memory_volume_leaves_room_for_secrets(scratch):
+    code = """
+import asyncio, contextlib, os
+from pathlib import Path
+from tests.support.volumes import Bench, static_pod
+from wagid.config import Config
+
+async def main():
+    bench, here = Bench(Path.cwd()), Path.cwd()
+    bench.config = Config(data_dir=here / "data", run_dir=here / "run", tmpfs_dir=here / "shm")
+    await bench.start()
+    volumes = {"v": {"emptyDir": {"medium": "Memory"}}}
+    pod = static_pod(volumes, [("v", "/v")])
+    (mount,) = await bench.mounts(pod)
+    file = mount.host_path / "file"
+    with contextlib.suppress(OSError):
+        file.write_bytes(bytes(2**20))
+    file.chmod(0o666)
+    assert os.statvfs(file).f_bfree == 0
+    (bench.memory / ".secret").write_bytes(bytes(2**15))
+
+    await bench.start()
+    pod.containers[0]["volumeMounts"] = [{"name": "v", "mountPath": "/etc/file", "subPath": "file"}]
+    (view,) = await bench.mounts(pod)
+    assert (view.host_path / "file").samefile(file)
+    await bench.start()
+    await bench.volumes.sweep([])
+    await bench.volumes.close()
+    print(os.listdir("shm"))
+
+asyncio.run(main())
+"""
+    script = (
+        'for d in run shm; do mkdir $d && mount -t tmpfs -o size=256k none $d || exit; done; "$0" -c "$1"'
+    )
+    command = ["unshare", "--mount", "sh", "-c", script, sys.executable, code]
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    assert subprocess.check_output(command, text=True, cwd=scratch, env=env) == "[]\n"
+
+
+async def test_a_writable_host_file_on_another_mount_is_explained(bench):
+    file = bench.memory / ".file"
+    file.touch()
+    file.chmod(0o666)
+    volumes = {"v": {"hostPath": {"path": str(file)}}}
+    with pytest.raises(WagidError, match=r"hard link.*under systemd.*set readOnly, or mount its directory"):
+        await bench.mounts(static_pod(volumes, [("v", "/etc/file")]))
+    (view,) = await bench.mounts(static_pod(volumes, [("v", "/etc/file", {"readOnly": True})]))
+    assert os.listdir(view.host_path) == ["file"]

@@ -16,5 +16,6 @@ class VolumeSettings(Settings):
         description="Limit of a Memory emptyDir that has no sizeLimit or pod memory limit; 0 for none",
     )
     tmpfs_dir: Location = Field(
-        Path("/dev/shm"), description="A tmpfs to keep secrets in when the run directory is on disk"
+        Path("/dev/shm"),
+        description="A tmpfs for Memory emptyDirs, and for secrets when the run directory is on disk",
     )

@@ -1,4 +1,4 @@
-"""Where volumes are kept: one directory on disk, and one in memory for secrets."""
+"""Where volumes are kept: on disk, and in memory with secrets apart from what guests can fill."""
 
 import contextlib
 import logging
@@ -21,32 +21,42 @@ _BACK_LINK = ".linked-from"
 class Homes:
     disk: Path
     memory: Path
+    scratch: Path  # For emptyDirs in memory. The same as `memory` on a host with no second tmpfs.
 
     def __truediv__(self, name: str) -> "Homes":
-        return Homes(self.disk / name, self.memory / name)
+        return Homes(self.disk / name, self.memory / name, self.scratch / name)
 
     def pick(self, in_memory: bool) -> Path:
         return self.memory if in_memory else self.disk
 
+    @property
+    def all(self) -> list[Path]:
+        """Each one once, secrets first."""
+        return list(dict.fromkeys((self.memory, self.scratch, self.disk)))
+
 
 def claim(data_dir: Path, run_dir: Path, tmpfs_dir: Path) -> Homes:
-    """Only wagid can enter either home: workers are handed descriptors of what is inside."""
+    """Only wagid can enter a home: workers are handed descriptors of what is inside."""
     disk = data_dir / "disk-volumes"
     paths.claim(disk, 0o700)
     memory = claim_in_memory(run_dir / "memory-volumes", tmpfs_dir)
     if not is_in_memory(memory):
         log.warning("Secrets are kept on disk: neither %s nor %s is on a tmpfs", memory, tmpfs_dir)
-    return Homes(disk, memory)
+    # A guest that fills the run directory's tmpfs would stop token renewals, and the host's own services.
+    scratch = run_dir / "memory-empty-dirs"
+    if scratch.exists() or (_is_usable(tmpfs_dir) and tmpfs_dir.stat().st_dev != memory.stat().st_dev):
+        return Homes(disk, memory, claim_in_memory(scratch, tmpfs_dir, apart=True))
+    return Homes(disk, memory, memory)
 
 
-def claim_in_memory(memory: Path, tmpfs_dir: Path) -> Path:
-    """Claim a private directory at `memory`, or if that is on disk, one in `tmpfs_dir` that it links to."""
+def claim_in_memory(memory: Path, tmpfs_dir: Path, *, apart: bool = False) -> Path:
+    """Claim a private directory at `memory`. If that is on disk, or `apart`, it links into `tmpfs_dir`."""
     run_dir = memory.parent
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         if memory.is_symlink() and not _is_private(Path(os.readlink(memory))):
             memory.unlink()  # The host has restarted.
-        if not memory.exists() and not is_in_memory(run_dir) and _is_usable(tmpfs_dir):
+        if not memory.exists() and (apart or not is_in_memory(run_dir)) and _is_usable(tmpfs_dir):
             _borrow(tmpfs_dir, memory)
     except OSError as error:
         raise WagidError(f"{error.filename or memory}: {error.strerror}") from error
@@ -55,7 +65,8 @@ def claim_in_memory(memory: Path, tmpfs_dir: Path) -> Path:
 
 
 def release(homes: Homes) -> None:
-    release_in_memory(homes.memory)
+    for memory in {homes.memory, homes.scratch}:
+        release_in_memory(memory)
     paths.release(homes.disk)
 
 

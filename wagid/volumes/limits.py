@@ -21,6 +21,7 @@ class Limit(NamedTuple):
     volumes: tuple[str, ...]
     size: int
     message: str  # For the eviction, in the kubelet's words.
+    in_memory: bool = False
 
 
 def of(pod: Pod, memory_default: int) -> list[Limit]:
@@ -31,13 +32,13 @@ def of(pod: Pod, memory_default: int) -> list[Limit]:
             continue
         name, settings = volume["name"], spec.settings(volume)
         size = _size(settings, "sizeLimit")
-        if settings.get("medium") == "Memory":
+        if in_memory := settings.get("medium") == "Memory":
             size = min(filter(None, (size, _memory(pod))), default=memory_default)
         else:
             on_disk.append(name)
         if size:
             message = f'Usage of EmptyDir volume "{name}" exceeds the limit "{units.size_text(size)}". '
-            limits.append(Limit((name,), size, message))
+            limits.append(Limit((name,), size, message, in_memory))
     if on_disk and (size := _total(pod, "ephemeral-storage")):
         message = "Pod ephemeral local storage usage exceeds the total limit of containers "
         limits.append(Limit(tuple(on_disk), size, f"{message}{units.size_text(size)}. "))
@@ -72,6 +73,12 @@ def exceeded(limits: Iterable[Limit], directories: Mapping[str, Path]) -> str | 
         if sum(usage(directories[name], limit.size) for name in limit.volumes) > limit.size:
             return limit.message
     return None
+
+
+def fill(directory: Path) -> tuple[int, int]:
+    """The file system's free blocks and inodes. While they stay the same, no volume need be walked."""
+    status = os.statvfs(directory)
+    return status.f_bfree, status.f_ffree
 
 
 def usage(root: Path, enough: int) -> int:

@@ -1,6 +1,7 @@
 """The volumes of all pods on the node. One timer serves them all; updates come from shared watches."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import random
@@ -24,6 +25,9 @@ log = logging.getLogger(__name__)
 
 # One edit may concern every pod. Its updates must leave threads free for pods that are starting.
 _UPDATE_THREADS = 2
+# A guest fills memory far faster than a disk, so its file system is glanced at between checks.
+_GLANCE_SECONDS = 0.25
+_REST_PER_WALK = 10  # Volumes that never stop changing get a tenth of a thread's time at most.
 
 
 class Volumes:
@@ -51,6 +55,8 @@ class Volumes:
         self._refreshing: dict[str, asyncio.Task[None]] = {}
         self._retry: set[str] = set()
         self._offline = False
+        self._memory_limited: set[str] = set()
+        self._glancing: asyncio.Task[None] | None = None
 
     async def set_up(self, pod: Pod) -> None:
         """Make the pod's volumes, or take them over from an earlier process. Raises WagidError."""
@@ -68,6 +74,10 @@ class Volumes:
                 lambda message: self._events.warning(pod, "VolumePermissions", message),
             )
             entry.limits = found
+            if any(limit.in_memory for limit in found):
+                self._memory_limited.add(uid)
+                if self._glancing is None or self._glancing.done():
+                    self._glancing = asyncio.create_task(self._watch_memory())
 
     def update(self, pod: Pod) -> None:
         """Follow a change of the pod's labels, annotations or resources."""
@@ -113,6 +123,7 @@ class Volumes:
                 self._pods.pop(pod.uid, None)
                 self._stale.discard(pod.uid)
                 self._retry.discard(pod.uid)
+                self._memory_limited.discard(pod.uid)
         try:
             if spec.is_file_name(pod.uid):
                 await threads.run(pod_volumes.remove, self._homes / pod.uid)
@@ -122,7 +133,7 @@ class Volumes:
 
     async def sweep(self, pod_uids: Collection[str]) -> None:
         """Remove what an earlier process left for pods that are gone."""
-        found = await threads.run(lambda: {*os.listdir(self._homes.disk), *os.listdir(self._homes.memory)})
+        found = await threads.run(lambda: {name for home in self._homes.all for name in os.listdir(home)})
         for uid in found - set(pod_uids):
             if spec.is_file_name(uid) and uid not in self._pods:
                 try:
@@ -140,13 +151,7 @@ class Volumes:
     async def check(self) -> None:
         """Renew tokens that are due, try failed updates again, and hold pods to their size limits."""
         entries = list(self._pods.items())
-        limited = [(uid, entry.limits, entry.directories) for uid, entry in entries if entry.limits]
-        if limited:
-            found = await threads.run(lambda: [limits.exceeded(*each[1:]) for each in limited])
-            for (uid, _, _), message in zip(limited, found, strict=True):
-                if message and uid in self._pods:
-                    self._pods[uid].limits = []
-                    self.on_exceeded(uid, message)
+        await self._enforce({uid: entry.limits for uid, entry in entries if entry.limits})
         now = time.time()
         for _, entry in entries:
             # A pod that is waiting for the API server or a CSI driver must not hold up the others.
@@ -160,13 +165,37 @@ class Volumes:
 
     async def close(self) -> None:
         """Stop following changes. The files stay for the next process."""
-        tasks = list(self._refreshing.values())
+        tasks = [*self._refreshing.values(), *filter(None, [self._glancing])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         while self._pods:
             self._pods.popitem()[1].close()
         homes.release(self._homes)
+
+    async def _enforce(self, wanted: Mapping[str, list[limits.Limit]]) -> None:
+        if not wanted:
+            return
+        work = [(each, self._pods[uid].directories) for uid, each in wanted.items()]
+        found = await threads.run(lambda: [limits.exceeded(*each) for each in work])
+        for uid, message in zip(wanted, found, strict=True):
+            if message and (entry := self._pods.get(uid)) and entry.limits:
+                entry.limits = []
+                self.on_exceeded(uid, message)
+
+    async def _watch_memory(self) -> None:
+        """Runs only while some pod has a limited emptyDir in memory."""
+        seen, walked = None, 0.0
+        while self._memory_limited:
+            await asyncio.sleep(max(_GLANCE_SECONDS, walked * _REST_PER_WALK))
+            began = time.monotonic()
+            with contextlib.suppress(OSError):
+                if (fill := limits.fill(self._homes.scratch)) != seen:
+                    seen, pods = fill, [(uid, self._pods[uid]) for uid in self._memory_limited]
+                    await self._enforce(
+                        {uid: [each for each in entry.limits if each.in_memory] for uid, entry in pods}
+                    )
+            walked = time.monotonic() - began
 
     def _mark_stale(self, uid: str) -> None:
         if (entry := self._pods.get(uid)) is None:

@@ -74,7 +74,7 @@ class PodVolumes:
                     await self._project(name, Recipe.of(volume), suppliers, on_stale)
                 elif kind == "emptyDir":
                     in_memory = settings.get("medium") == "Memory"
-                    path = self._homes.pick(in_memory) / name
+                    path = (self._homes.scratch if in_memory else self._homes.disk) / name
                     await threads.run(_make, path, 0o777)
                     self._add(name, path, "emptyDir", in_memory=in_memory)
                 elif kind == "hostPath":
@@ -213,9 +213,8 @@ def _make(directory: Path, mode: int) -> None:
 def remove(homes: Homes) -> None:
     """Remove a pod's files, secrets first and whatever happens to the rest."""
     try:
-        try:
-            paths.remove_tree(homes.memory)
-        finally:
-            paths.remove_tree(homes.disk)
+        with contextlib.ExitStack() as removals:
+            for home in reversed(homes.all):
+                removals.callback(paths.remove_tree, home)
     except OSError as error:
         raise WagidError(f"cannot remove {error.filename or homes.disk}: {error.strerror}") from error

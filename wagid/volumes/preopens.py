@@ -205,6 +205,8 @@ def _view(
     """The same inputs give the same directory, so a restart leaves nothing behind."""
     sources = [*files.values(), *([base] if base else [])]
     home = homes.pick(any(source.in_memory for source in sources))
+    if any(source.in_memory and source.origin == "emptyDir" for source in sources):
+        home = homes.scratch  # Its files are linked, which works only within one file system.
     home.mkdir(parents=True, exist_ok=True)
     name = hashlib.sha256(repr((path, blank, sources)).encode()).hexdigest()[:16]
     return View(home / name, base, files, False, worker, blank)

@@ -196,8 +196,9 @@ def place(
         linked = not (exposed and source.mount.read_only) and _link(found, directory)
         if not linked and not source.mount.read_only:
             raise WagidError(
-                f"{where}: a single file can be mounted for writing only from the file system of wagid's "
-                "volumes; set readOnly, or mount its directory"
+                f"{where}: a single file is mounted for writing by a hard link, which cannot be made from "
+                f"{source.mount.host_path} to wagid's volumes (under systemd, they are a mount of their "
+                "own); set readOnly, or mount its directory"
             )
         copied = 0 if linked else _copy(found, directory, worker, room, where)
         os.rename(_TEMPORARY, name, src_dir_fd=directory, dst_dir_fd=directory)
