@@ -1,5 +1,7 @@
 import asyncio
+from functools import cache
 
+import botocore.session
 import pytest
 
 from tests.fargate import support
@@ -8,6 +10,9 @@ from tests.support.ports import free_port
 from tests.support.waiting import eventually
 from wagid.builtin.fargate.runtime import FargateRuntime
 from wagid.hookspecs import RuntimeContext
+
+# Each session would otherwise parse megabytes of service models again.
+_shared_loader = cache(botocore.session.create_loader)
 
 
 def _point_at(monkeypatch, url):
@@ -19,6 +24,7 @@ def _point_at(monkeypatch, url):
 def no_real_aws(monkeypatch):
     """Until a test names its own endpoint, AWS is a closed port on loopback."""
     _point_at(monkeypatch, f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setattr(botocore.session, "create_loader", _shared_loader)
 
 
 @pytest.fixture
@@ -54,7 +60,8 @@ class Driver:
     async def ended(self, launch):
         if launch not in self.running:
             self.run(launch)
-        await asyncio.wait_for(self.running.pop(launch), 60)
+        async with asyncio.timeout(60):
+            await self.running.pop(launch)
         return launch
 
     async def close(self):

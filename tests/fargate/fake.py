@@ -141,6 +141,10 @@ class Task:
         overrides = self.request.get("overrides", {}).get("containerOverrides", [])
         own = next((each for each in overrides if each["name"] == name), {})
         words = [*spec.get("entryPoint", []), *own.get("command", spec.get("command", []))]
+        if words == ["true"] and "distroless" in spec["image"]:
+            reason = 'CannotStartContainerError: exec: "true": executable file not found in $PATH'
+            self.containers[name].update(lastStatus="STOPPED", reason=reason)
+            return self.stop("TaskFailedToStart", reason)
         self.containers[name]["lastStatus"] = "RUNNING"
         self.say(name, "")
         for word, argument in pairwise(["exit", "0"] if words == ["true"] else words):
@@ -158,6 +162,7 @@ class Fake(Endpoint):
         self.hiding = False  # New tasks are not visible until they are taken out of `hidden`.
         self.hidden = set()
         self.page = 100
+        self.access_key = "testing"  # The only one that is valid.
         self.lock = threading.RLock()
         super().__init__(port)
 
@@ -165,6 +170,13 @@ class Fake(Endpoint):
         return [task for task in list(self.tasks) if task.json.get("startedBy", "").endswith(uid)]
 
     def answer(self, operation, request, headers):
+        if f"Credential={self.access_key}/" not in headers["Authorization"]:
+            raise Fault("UnrecognizedClientException", "The security token in the request is invalid.")
+        for arn in request.get("tasks") or filter(None, [request.get("task")]):
+            if (named := arn.split("/")[1]) != request["cluster"]:
+                raise Fault(
+                    "InvalidParameterException", f"Invalid identifier: Identifier is for cluster {named}"
+                )
         with self.lock:
             if "cluster" in request and self.clusters.get(request["cluster"]) != "ACTIVE":
                 raise Fault("ClusterNotFoundException", "Cluster not found.")
@@ -221,6 +233,7 @@ class Fake(Endpoint):
             task.arn
             for task in self._visible().values()
             if task.json["desiredStatus"] == request.get("desiredStatus", "RUNNING")
+            and task.request["cluster"] == request["cluster"]
             and request.get("startedBy") in (None, task.json["startedBy"])
         ]
         end = (start := int(request.get("nextToken", 0))) + self.page

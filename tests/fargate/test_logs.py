@@ -1,8 +1,10 @@
 import asyncio
 
 import pytest
+from botocore.exceptions import EndpointConnectionError
+from botocore.httpsession import URLLib3Session
 
-from tests.fargate.endpoint import Fault
+from tests.fargate.endpoint import Fault, Hangup
 from tests.fargate.launches import Recorder, make_pod
 from tests.fargate.support import app
 from tests.support.waiting import eventually
@@ -40,11 +42,27 @@ async def test_follow_waits_for_the_stream_rides_out_errors_and_ends_with_the_co
     await rounds("GetLogEvents", 2)
     fake.tasks[0].say("main", "first", at=1)
     await eventually(lambda: seen)
-    fake.before["GetLogEvents"].append(Fault("ServiceUnavailableException", status=503))
-    await rounds("GetLogEvents", 3)
+    fake.before["GetLogEvents"] += [Fault("ServiceUnavailableException", status=503), Hangup()]
+    await rounds("GetLogEvents", 4)
     fake.tasks[0].say("main", "last", at=2)
     fake.tasks[0].exit("main", 0)
-    assert await asyncio.wait_for(follower, 60) == [(1, b"first\n"), (2, b"last\n")]
+    async with asyncio.timeout(60):
+        assert await follower == [(1, b"first\n"), (2, b"last\n")]
+
+
+async def test_follow_rides_out_a_refused_connection(fake, driver, monkeypatch):
+    launch, refusals = await driver.ready(Recorder(make_pod(app("say", "hello")))), [1, 2]
+    send = URLLib3Session.send
+
+    def flaky(self, request):
+        if b"GetLogEvents" in request.headers["X-Amz-Target"] and refusals and refusals.pop():
+            raise EndpointConnectionError(endpoint_url=request.url)
+        return send(self, request)
+
+    monkeypatch.setattr(URLLib3Session, "send", flaky)
+    lines = await driver.runtime.logs(launch.id, launch.saved, "main", LogQuery(follow=True))
+    assert ((await anext(lines)).text, refusals) == (b"hello\n", [])
+    await lines.aclose()
 
 
 async def test_a_log_that_cannot_be_read_says_why(fake, driver):

@@ -95,6 +95,23 @@ def test_the_node_is_the_old_providers(cluster, aws, node):
     assert aws.ecs.describe_clusters(clusters=["pods"])["clusters"][0]["status"] == "ACTIVE"
 
 
+def test_a_manifest_for_the_old_provider_is_scheduled_unchanged(cluster, namespace, node):
+    """But for the role label, which only an administrator may give."""
+    selector = {
+        "type": "virtual-kubelet",
+        "beta.kubernetes.io/os": "linux",
+        "kubernetes.io/hostname": node.name,
+    }
+    tolerations = [{"key": "virtual-kubelet.io/provider", "operator": "Exists"}]
+    for name, more in (("plain", {}), ("agent", {"kubernetes.io/role": "agent"})):
+        manifest = pod(name, app(), nodeSelector=selector | more, tolerations=tolerations)
+        cluster.create(f"/api/v1/namespaces/{namespace}/pods", manifest)
+    assert is_ready(node.wait("plain", namespace))
+    assert "nodeName" not in node.pod("agent", namespace)["spec"]
+    cluster.kubectl("label", "node", node.name, "kubernetes.io/role=agent")
+    assert is_ready(node.wait("agent", namespace))
+
+
 def test_ten_replicas_share_a_definition_and_scale_to_zero(cluster, namespace, aws, node):
     def pods():
         return cluster.get(f"/api/v1/namespaces/{namespace}/pods")["items"]

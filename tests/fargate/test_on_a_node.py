@@ -54,7 +54,7 @@ def test_labels_are_harmless_and_deletion_waits_for_the_task(scratch, cluster, n
 
 def test_unreachable_aws_at_start_is_a_node_condition(scratch, cluster):
     port = free_port()
-    node = FargateNode(scratch, f"http://127.0.0.1:{port}", cluster)
+    node = FargateNode(scratch, f"http://127.0.0.1:{port}", cluster, ["--heartbeat-interval", "300ms"])
 
     def conditions():
         found = cluster.get(f"/api/v1/nodes/{node.name}")

@@ -9,6 +9,7 @@ from tests.fargate.launches import Recorder, make_pod
 from tests.fargate.support import app
 from tests.support.waiting import eventually
 from wagid.builtin.fargate import runtime as runtime_module
+from wagid.builtin.fargate import watching
 
 DOWN = Fault("ServerException", "Service unavailable", 500)
 SECRET = {"env": {"KEY": "first-secret"}, "secret_env": frozenset({"KEY"})}
@@ -47,7 +48,8 @@ async def test_no_capacity_and_throttling_are_retried_and_told(fake, driver):
 
 async def test_a_refused_launch_waits_hides_secrets_and_stops_without_a_task(fake, driver, rounds):
     fake.always["RunTask"] = Fault("InvalidParameterException", "Bad value first-secret")
-    launch = driver.run(Recorder(make_pod(app()), **SECRET))
+    env = {"KEY": "first-secret", "A": "first", "B": "secret", "C": "st-se"}
+    launch = driver.run(Recorder(make_pod(app()), env=env, secret_env=frozenset(env)))
     await rounds("RunTask", 2)
     assert launch.last()[2] == "ecs:RunTask: InvalidParameterException: Bad value ***"
     launch.stop.set()
@@ -158,7 +160,8 @@ async def test_release_waits_for_a_task_that_no_launch_follows(fake, driver, rou
     await rounds()
     assert (fake.tasks[0].status, release.done()) == ("STOPPING", False)
     fake.hold.clear()
-    await asyncio.wait_for(release, 60)
+    async with asyncio.timeout(60):
+        await release
     assert fake.tasks[0].status == "STOPPED"
 
 
@@ -190,6 +193,60 @@ async def test_a_task_that_turns_up_after_its_pod_has_gone_is_stopped(fake, driv
     assert fake.requests("StopTask") == []
     fake.hidden.clear()
     await eventually(lambda: fake.tasks[0].json["desiredStatus"] == "STOPPED")
+
+
+@pytest.mark.parametrize("replaced", [True, False])
+async def test_a_lost_task_that_turns_up_again_is_stopped(fake, driver, rounds, monkeypatch, replaced):
+    monkeypatch.setattr(runtime_module, "SWEEP_INTERVALS", 1)
+    monkeypatch.setattr(watching, "VISIBLE_SECONDS", 0)
+    pod = make_pod(app())
+    first = await driver.ready(Recorder(pod))
+    await driver.start()
+    await driver.ready(Recorder(make_pod(app())))  # The list at start now shows the first task as running.
+    lost = fake.tasks[0]
+    fake.hidden.add(lost.arn)
+    await driver.ended(Recorder(pod, resumed=True, saved=first.saved))
+    if replaced:
+        assert (await driver.ready(Recorder(pod, attempt=1))).saved["task"] != lost.arn
+    await driver.runtime.adopt(frozenset({pod.uid}))
+    fake.hidden.clear()
+    await eventually(lambda: lost.json["desiredStatus"] == "STOPPED")
+    await rounds("ListTasks", 3)
+    assert {request["task"] for request in fake.requests("StopTask")} == {lost.arn}
+
+
+@pytest.mark.parametrize(
+    ("restart", "reason"), [(True, "INTERNAL"), (False, "MISSING")], ids=["at start", "at release"]
+)
+async def test_a_task_that_is_listed_but_not_described_is_not_passed_over(fake, driver, restart, reason):
+    pod = make_pod(app())
+    await driver.ready(Recorder(pod, attempt=4))
+    await driver.start()
+    if not restart:
+        fake.hidden.add(fake.tasks[0].arn)
+        await driver.runtime.release(make_pod(app()))
+        fake.hidden.clear()
+    failure = {"failures": [{"arn": fake.tasks[0].arn, "reason": reason}]}
+    fake.before["DescribeTasks"] += [lambda: failure] * 2
+    if restart:
+        await driver.ready(Recorder(pod))
+    else:
+        await driver.runtime.release(pod)
+    assert [task.status == "STOPPED" for task in fake.tasks] == [not restart]
+
+
+async def test_a_task_is_followed_and_stopped_in_its_own_cluster_after_the_name_changes(fake, driver):
+    pod = make_pod(app())
+    first = await driver.ready(Recorder(pod))
+    await driver.start(ClusterName="other")
+    again = await driver.ready(Recorder(pod, resumed=True, saved=first.saved))
+    await driver.ready(Recorder(make_pod(app())))
+    again.stop.set()
+    await driver.ended(again)
+    assert [(task.request["cluster"], task.status == "STOPPED") for task in fake.tasks] == [
+        ("pods", True),
+        ("other", False),
+    ]
 
 
 async def test_what_a_checkpoint_holds_is_enough_to_follow_the_task(fake, driver):

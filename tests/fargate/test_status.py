@@ -3,7 +3,9 @@
 import asyncio
 import threading
 
+import botocore.session
 import pytest
+from botocore.credentials import Credentials
 
 from tests.fargate.endpoint import Fault
 from tests.fargate.launches import Recorder, make_pod
@@ -39,6 +41,18 @@ async def test_exit_codes_are_each_containers_own_and_the_first_does_not_end_the
     await driver.ended(launch)
     assert launch.last() == ("exited", 137, "OOMKilled")
     assert (fake.tasks[0].status, launch.warnings()) == ("STOPPED", [])
+
+
+async def test_a_closer_whose_image_has_no_true_is_no_failure(fake, driver):
+    first = {**app("exit", 0), "image": "distroless:1"}
+    fake.hold.add("PENDING")
+    launch = driver.run(Recorder(make_pod(first, app("exit", 0, name="b"), restartPolicy="Never")))
+    (task,) = await eventually(lambda: fake.tasks)
+    with fake.lock:
+        task.finish()
+    await driver.ended(launch)
+    assert task.json["stopCode"] == "TaskFailedToStart"
+    assert (launch.last(), launch.last("b"), launch.warnings()) == (("exited", 0, ""), ("exited", 0, ""), [])
 
 
 async def test_a_task_that_ecs_leaves_waiting_on_a_dead_container_is_stopped(fake, driver):
@@ -117,6 +131,15 @@ async def test_a_task_that_is_not_visible_yet_is_waited_for_and_can_be_stopped(f
     assert [task.status for task in fake.tasks] == ["STOPPED"]
 
 
+async def test_a_refused_stop_is_an_event_and_is_tried_again(fake, driver):
+    launch = await driver.ready(Recorder(make_pod(app())))
+    fake.before["StopTask"].append(Fault("AccessDeniedException", "not authorized"))
+    launch.stop.set()
+    await driver.ended(launch)
+    ((reason, message),) = launch.warnings()
+    assert (reason, "not authorized" in message, fake.tasks[0].status) == ("FailedKillPod", True, "STOPPED")
+
+
 async def test_a_task_that_stays_missing_is_lost(fake, driver, monkeypatch):
     launch = await driver.ready(Recorder(make_pod(app())))
     monkeypatch.setattr(watching, "VISIBLE_SECONDS", 0)
@@ -148,6 +171,38 @@ async def test_a_slow_call_does_not_block_the_event_loop(fake, driver):
     assert "task" not in slow.saved
     answer.set()
     await eventually(lambda: slow.last() == ("running", True))
+
+
+async def test_credentials_may_come_late_and_be_rotated(fake, driver, monkeypatch):
+    def provide(key):
+        """What the provider chain finds from now on. A client keeps what it was made with."""
+        monkeypatch.setattr(
+            botocore.session.Session, "get_credentials", lambda _: key and Credentials(key, "x")
+        )
+
+    async def refused():
+        return "UnrecognizedClientException" in "".join(await runtime.problems())
+
+    async def well():
+        return not await runtime.problems()
+
+    provide(None)
+    runtime = await driver.start()
+    (condition,) = (await runtime.shape_node()).conditions
+    assert (condition["status"], "Unable to locate credentials" in condition["message"]) == ("False", True)
+    launch = driver.run(Recorder(make_pod(app())))
+    assert "Unable to locate credentials" in (await eventually(launch.last))[2]
+    provide("testing")
+    await eventually(lambda: launch.last() == ("running", True))
+
+    fake.access_key = "rotated"
+    await eventually(refused)
+    assert launch.last() == ("running", True)
+    provide("rotated")
+    launch.stop.set()
+    await driver.ended(launch)
+    await eventually(well)
+    assert [task.status for task in fake.tasks] == ["STOPPED"]
 
 
 async def test_the_cluster_is_created_when_missing_or_deleted_and_readiness_follows_aws(fake, driver, rounds):

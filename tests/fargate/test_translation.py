@@ -126,8 +126,8 @@ def test_a_secret_in_the_programs_name_is_refused():
 
 @pytest.mark.parametrize(
     ("value", "secret", "words"),
-    [("x" * 70_000, "", "task definition has"), ("x" * 9000, "KEY", "8192"), ("x\udcff", "KEY", "not UTF-8")],
-    ids=["definition", "overrides", "binary"],
+    [("x" * 70_000, "", "task definition has"), ("x" * 9000, "KEY", "8192")],
+    ids=["definition", "overrides"],
 )
 def test_an_environment_that_ecs_cannot_take_says_so_without_its_values(value, secret, words):
     with pytest.raises(WagidError, match=words) as raised:
@@ -189,6 +189,13 @@ def test_harmless_fields_are_reported_and_defaults_are_not():
     }
     assert plan(pod).definition["containerDefinitions"][0]["stopTimeout"] == 120
     assert sizes.of_pod(pod) == (256, 512, 20)
+
+
+@pytest.mark.parametrize(("user", "read_only", "notes"), [(1000, False, 1), (1000, True, 0), (0, False, 0)])
+def test_a_user_who_may_not_be_able_to_write_an_empty_dir_is_told(user, read_only, notes):
+    main = app(volumeMounts=[{"name": "work", "mountPath": "/work", "readOnly": read_only}])
+    pod = make_pod(main, volumes=[{"name": "work", "emptyDir": {}}], securityContext={"runAsUser": user})
+    assert ["volumeMounts[work]" in note for note in fields.check(pod, SETTINGS)] == [True] * notes
 
 
 def test_the_runtime_uses_only_the_public_api_and_the_core_does_not_name_it():

@@ -32,6 +32,11 @@ class AwsError(WagidError):
     def throttled(self) -> bool:
         return self.code in _THROTTLED
 
+    @property
+    def refused(self) -> bool:
+        """AWS answered with a no that waiting is unlikely to change."""
+        return bool(self.code) and not (self.throttled or self.in_doubt)
+
 
 def load_sdk() -> str | None:
     """Import boto3, which is slow, and return the region that AWS's own settings give."""
@@ -82,14 +87,15 @@ class Service:
         from botocore.config import Config
 
         with self._lock:
-            if self._client is None:
+            if (client := self._client) is None:
                 config = Config(
                     connect_timeout=CONNECT_SECONDS,
                     read_timeout=READ_SECONDS,
                     retries={"mode": "standard", "total_max_attempts": 1},
                 )
-                self._client = boto3.Session(region_name=self._region).client(self._name, config=config)
-            return self._client
+                session = boto3.Session(region_name=self._region)
+                client = self._client = session.client(self._name, config=config)
+            return client
 
     def _call(self, operation: str, parameters: Json) -> Json:
         from botocore import exceptions, xform_name

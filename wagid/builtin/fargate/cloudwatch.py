@@ -42,7 +42,7 @@ class Stream:
                         yield _line(event)
             except AwsError as error:
                 missing = error.code == "ResourceNotFoundException"
-                if not (query.follow and is_live() and (missing or error.throttled or error.in_doubt)):
+                if not (query.follow and is_live() and (missing or not error.refused)):
                     where = f"{self._where['logGroupName']}:{self._where['logStreamName']}"
                     raise WagidError(f"cannot read {where} from CloudWatch: {error}") from None
                 tail = None if missing else tail  # All that it will hold is new.

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Generic, TypeVar
 
 from wagid.builtin.fargate.aws import AwsError, Service
@@ -47,6 +47,19 @@ def owner_prefix(node_name: str) -> str:
 
 def task_id(arn: str) -> str:
     return arn.rpartition("/")[2]
+
+
+def cluster_of(arn: str) -> str:
+    """A task's ARN names its cluster, which need not be the one that is configured today."""
+    return arn.partition("/")[2].rpartition("/")[0]
+
+
+def batches(arns: Iterable[str]) -> list[list[str]]:
+    """Groups that one DescribeTasks can take. A task of another cluster would fail the whole call."""
+    places = defaultdict(list)
+    for arn in arns:
+        places[arn.rpartition("/")[0]].append(arn)
+    return [group[at : at + BATCH] for group in places.values() for at in range(0, len(group), BATCH)]
 
 
 def is_stopped(task: Json) -> bool:
@@ -133,36 +146,50 @@ class Ecs:
         return str(reply["tasks"][0]["taskArn"])
 
     async def stop(self, arn: str, reason: str) -> None:
-        await self._call("StopTask", task=arn, reason=reason)
+        await self._call("StopTask", cluster_of(arn), task=arn, reason=reason)
 
-    async def describe(self, arns: Sequence[str]) -> tuple[list[Json], list[str]]:
-        """The tasks that ECS describes, and the ARNs of those it does not know. Others go in neither."""
-        tasks: list[Json] = []
-        unanswered: set[str] = set()
-        for start in range(0, len(arns), BATCH):
-            reply = await self._call("DescribeTasks", tasks=list(arns[start : start + BATCH]))
-            tasks += reply.get("tasks") or []
-            failures = reply.get("failures") or []
-            unanswered |= {each.get("arn") for each in failures if each.get("reason") != "MISSING"}
-        unanswered |= {task["taskArn"] for task in tasks}
-        return tasks, [arn for arn in arns if arn not in unanswered]
+    async def describe(self, batch: list[str]) -> tuple[list[Json], list[str]]:
+        """For one of `batches`: the tasks, and the ARNs that ECS does not know. Others go in neither."""
+        try:
+            reply = await self._call("DescribeTasks", cluster_of(batch[0]), tasks=batch)
+        except AwsError as error:
+            if error.code == "ClusterNotFoundException":
+                return [], batch
+            raise
+        tasks: list[Json] = reply.get("tasks") or []
+        for task in tasks:
+            task.pop("overrides", None)  # They hold the values of Secrets.
+        known = {each.get("arn") for each in reply.get("failures") or [] if each.get("reason") != "MISSING"}
+        known |= {task["taskArn"] for task in tasks}
+        return tasks, [arn for arn in batch if arn not in known]
 
     async def tasks_of(self, pod_uid: str) -> list[Json]:
         """The pod's tasks that have not been told to stop. `startedBy` goes with no other filter."""
-        return (await self.describe(await self._list(startedBy=self._prefix + pod_uid)))[0]
+        return await self._listed(await self._list(startedBy=self._prefix + pod_uid), may_expire=False)
 
     async def own_tasks(self, *desired: str) -> dict[str, list[Json]]:
         """This node's tasks with those desired statuses, by pod UID."""
         arns = [arn for status in desired for arn in await self._list(desiredStatus=status)]
         found = defaultdict(list)
-        for task in (await self.describe(list(dict.fromkeys(arns))))[0]:
+        for task in await self._listed(dict.fromkeys(arns), may_expire=True):
             if task.get("startedBy", "").startswith(self._prefix):
-                task.pop("overrides", None)  # They hold the values of Secrets.
                 found[task["startedBy"].removeprefix(self._prefix)].append(task)
         return dict(found)
 
-    async def _call(self, operation: str, **parameters: object) -> Json:
-        return await self._service.call(operation, cluster=self.settings.cluster, **parameters)
+    async def _call(self, operation: str, cluster: str = "", /, **parameters: object) -> Json:
+        return await self._service.call(operation, cluster=cluster or self.settings.cluster, **parameters)
+
+    async def _listed(self, arns: Iterable[str], *, may_expire: bool) -> list[Json]:
+        """Describe them all or fail: a task that is passed over could run twice, or outlive its pod."""
+        found: list[Json] = []
+        for batch in batches(arns):
+            tasks, missing = await self.describe(batch)
+            if left := set(batch).difference(
+                (task["taskArn"] for task in tasks), missing if may_expire else ()
+            ):
+                raise AwsError(f"ecs:DescribeTasks: task {task_id(min(left))} is listed but not described")
+            found += tasks
+        return found
 
     async def _list(self, **filters: str) -> list[str]:
         arns: list[str] = []

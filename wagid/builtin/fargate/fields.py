@@ -202,6 +202,11 @@ def _container(pod: Pod, spec: Json, group: str) -> Iterator[Finding]:
         if origin.get("fileKeyRef"):
             yield f"{where}.fileKeyRef", Limit("the node cannot read a task's files")
     context = security(pod, spec)
+    scratch = {volume["name"] for volume in pod.spec.get("volumes") or [] if not is_token(volume)}
+    for mount in spec.get("volumeMounts") or []:
+        if context.get("runAsUser") and mount["name"] in scratch and not mount.get("readOnly"):
+            why = "only root can write there, unless the image declares the path as a VOLUME of that user"
+            yield f"volumeMounts[{mount['name']}]: an emptyDir's mode 0777", Limit(why, refused=False)
     if context.get("runAsNonRoot") and not context.get("runAsUser"):
         yield "securityContext.runAsNonRoot", Limit("the image's user is not known here; set runAsUser")
     if context.get("runAsGroup") is not None and context.get("runAsUser") is None:

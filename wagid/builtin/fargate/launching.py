@@ -7,6 +7,7 @@ this launch's finished task from an earlier one's.
 """
 
 import asyncio
+import functools
 import time
 import uuid
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from collections.abc import Sequence
 from wagid.builtin.fargate import status, translation
 from wagid.builtin.fargate.aws import AwsError, jittered
 from wagid.builtin.fargate.ecs import is_stopped, is_stopping, task_id
-from wagid.builtin.fargate.inventory import Inventory, happens
+from wagid.builtin.fargate.inventory import ANOTHER_TASK, Inventory, happens
 from wagid.builtin.fargate.status import Exited, Running, State, Waiting
 from wagid.hookspecs import Json, Launch
 
@@ -80,10 +81,12 @@ class TaskLaunch:
         launch = self._launch
         tasks = await self._inventory.tasks(launch.pod.uid, look_again=self._in_doubt)
         # A static pod that is removed and written again has the same UID and launch ids, and must run anew.
-        chosen = choose(tasks, launch.id, finished_too=launch.resumed or not launch.pod.static)
-        await self._inventory.stop_all(
-            [task for task in tasks if task is not chosen], "Its pod has another task"
+        finished_too = launch.resumed or not launch.pod.static
+        ended = self._inventory.last_ended.get(launch.pod.uid)
+        chosen = choose(
+            [task for task in tasks if task["taskArn"] != ended], launch.id, finished_too=finished_too
         )
+        await self._inventory.stop_all([task for task in tasks if task is not chosen], ANOTHER_TASK)
         await self._inventory.settle(launch.pod.uid)
         return chosen["taskArn"] if chosen else None
 
@@ -108,7 +111,7 @@ class TaskLaunch:
                 await self._save(token="")
             elif error.in_doubt:
                 self._in_doubt = True
-            elif error.code and not error.throttled and self._stop.is_set():
+            elif error.refused and self._stop.is_set():
                 return None  # ECS refuses to say. The sweep for orphans stops a task that turns up later.
             raise
 
@@ -122,29 +125,31 @@ class TaskLaunch:
         return True
 
     def _failed(self, message: str) -> None:
-        for container in self._launch.containers:
-            for value in (container.env[name] for name in container.secret_env):
-                message = message.replace(value, "***") if len(value) >= MIN_HIDDEN_LENGTH else message
+        secrets = {each.env[name] for each in self._launch.containers for name in each.secret_env}
+        for value in sorted(secrets, key=len, reverse=True):  # One may be part of another.
+            message = message.replace(value, "***") if len(value) >= MIN_HIDDEN_LENGTH else message
         self._launch.event("FailedRunTask", message, warning=True)
         for container in self._launch.containers:
             self._launch.waiting(container.name, "CreateContainerError", message)
 
     async def _follow(self) -> None:
-        saved = self._launch.saved
+        saved, uid = self._launch.saved, self._launch.pod.uid
 
         async def stop_when_asked() -> None:
             await self._stop.wait()
-            await self._inventory.stop(watch, self._stop_reason)
+            tell = functools.partial(self._launch.event, "FailedKillPod", warning=True)
+            await self._inventory.stop(watch, self._stop_reason, tell)
 
         with self._inventory.watcher.watch(saved["task"], saved["since"], self._seen) as watch:
             stopper = asyncio.create_task(stop_when_asked())
+            self._inventory.followed[uid] = watch.arn
             try:
                 await watch.ended.wait()
             finally:
                 stopper.cancel()
-        if is_stopped(watch.task):
-            self._inventory.last_ended[self._launch.pod.uid] = watch.arn
-        else:
+        self._inventory.followed.pop(uid, None)
+        self._inventory.last_ended[uid] = watch.arn
+        if not is_stopped(watch.task):
             self._launch.event("TaskLost", f"ECS no longer knows task {task_id(watch.arn)}", warning=True)
             self._report_rest(status.LOST)
 
@@ -157,8 +162,11 @@ class TaskLaunch:
             self._report(name, state, task)
         if is_stopping(task) and (task.get("stoppedReason") or is_stopped(task)) and not self._told_why:
             self._told_why, code = True, task.get("stopCode") or "TaskStopped"
+            reason = status.stop_reason(task)
+            if status.is_closed(task):
+                code, reason = "EssentialContainerExited", status.ALL_ENDED
             expected = self._stop.is_set() or code == "EssentialContainerExited"
-            message = f"ECS task {task_id(task['taskArn'])}: {status.stop_reason(task)}"
+            message = f"ECS task {task_id(task['taskArn'])}: {reason}"
             launch.event(code, message, warning=not expected)
         if not (is_stopping(task) or self._stop.is_set()):
             policy = launch.pod.spec.get("restartPolicy", "Always")

@@ -92,8 +92,7 @@ class FargateRuntime(Runtime):
                 await asyncio.sleep(aws.jittered(backoff.next()))
         await inventory.stop_all(tasks, "Its pod has ended")
         await inventory.settle(pod.uid)
-        inventory.wanted.discard(pod.uid)
-        inventory.last_ended.pop(pod.uid, None)
+        inventory.forget(pod.uid)
 
     async def adopt(self, pod_uids: frozenset[str]) -> None:
         self._inventory.wanted |= pod_uids

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from wagid.builtin.fargate.ecs import is_stopped, is_stopping
+from wagid.builtin.fargate.translation import CLOSER
 from wagid.hookspecs import Container, Json
 
 START_ERROR, KILLED = 128, 137
+ALL_ENDED = "Its containers have all ended"
 _WINDING_DOWN = ("DEACTIVATING", "STOPPING", "DEPROVISIONING")
 
 
@@ -60,6 +62,12 @@ def stop_reason(task: Json) -> str:
     return "; ".join(filter(None, (whole, *own))) or "ECS gave no reason"
 
 
+def is_closed(task: Json) -> bool:
+    """The closer's turn came and its image has no `true`. To ECS, that is a task that failed to start."""
+    closer: Json = next((each for each in task.get("containers") or [] if each.get("name") == CLOSER), {})
+    return (closer.get("reason") or "").startswith("CannotStartContainer")
+
+
 def states(task: Json, containers: Sequence[Container]) -> dict[str, State]:
     """A container that is left out keeps the state it had."""
     described = {each.get("name"): each for each in task.get("containers") or []}
@@ -85,7 +93,7 @@ def why_over(policy: str, containers: Sequence[Container], found: Mapping[str, S
         if fatal and codes.get(container.name):
             return f"Container {container.name} failed"
     done = all(container.name in codes for container in containers if container.kind == "app")
-    return "Its containers have all ended" if done else ""
+    return ALL_ENDED if done else ""
 
 
 def _state(task: Json, own: Json, container: Container) -> State | None:

@@ -99,9 +99,6 @@ def _process(container: Container) -> tuple[Json, Json]:
         for variable in spec.get("env") or []
         if "fieldRef" in (variable.get("valueFrom") or {}) or "$(" in (variable.get("value") or "")
     }
-    for name in sorted(container.secret_env):
-        if any("\ud800" <= character <= "\udfff" for character in container.env[name]):
-            raise WagidError(f"container {container.name}: env {name} is not UTF-8, which ECS requires")
     env = [{"name": name, "value": value} for name, value in sorted(container.env.items())]
     shared: Json = {
         "workingDirectory": spec.get("workingDir"),
@@ -111,9 +108,8 @@ def _process(container: Container) -> tuple[Json, Json]:
     words = [*container.command, *container.args]
     written = [*(spec.get("command") or []), *(spec.get("args") or [])]
     if words == written and not container.secret_args:
-        return {**shared, "entryPoint": list(container.command), "command": list(container.args)}, _pruned(
-            **own
-        )
+        shared |= {"entryPoint": list(container.command), "command": list(container.args)}
+        return shared, _pruned(**own)
     # Only `command` can be overridden, so all but the program moves there.
     program = list(container.command[:1])
     if program and container.secret_args and "$(" in written[0]:

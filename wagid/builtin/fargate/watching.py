@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from wagid.builtin.fargate.aws import AwsError, jittered
-from wagid.builtin.fargate.ecs import BATCH, Ecs, is_stopped, is_stopping
+from wagid.builtin.fargate.ecs import Ecs, batches, is_stopped, is_stopping
 from wagid.hookspecs import Backoff, Json
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,6 @@ class Watch:
 
     def seen(self, task: Json) -> None:
         self.misses = 0
-        task.pop("overrides", None)
         # Replies are eventually consistent, so an older description can follow a newer one.
         if task != self.task and task.get("version", 0) >= self.task.get("version", 0):
             self.task = task
@@ -86,7 +85,7 @@ class Watcher:
                 for arn, watches in self._watches.items()
                 if self.problem or number % STEADY_ROUNDS == 0 or not all(watch.steady for watch in watches)
             ]
-            problems = [await self._describe(due[at : at + BATCH]) for at in range(0, len(due), BATCH)]
+            problems = [await self._describe(batch) for batch in batches(due)]
             problem = next(filter(None, problems), "")
             if not problem:
                 backoff.reset()
@@ -98,9 +97,7 @@ class Watcher:
         try:
             tasks, missing = await self._ecs.describe(arns)
         except AwsError as error:
-            if error.code != "ClusterNotFoundException":
-                return str(error)
-            tasks, missing = [], arns
+            return str(error)
         for task in tasks:
             for watch in self._watches.get(task["taskArn"], ()):
                 try:
