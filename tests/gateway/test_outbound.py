@@ -1,5 +1,6 @@
 """Outbound HTTP, against servers on loopback. Other addresses meet only the decision functions."""
 
+import asyncio
 import contextlib
 import http.server
 import socketserver
@@ -227,3 +228,25 @@ async def test_every_address_of_the_node_is_closed(nonlocal_bind):
                     await resolver.resolve(own, None, node)
             for other in ("198.51.100.2", "2001:db8::2", "203.0.113.1"):
                 assert await resolver.resolve(other, None, node) == [other]
+
+
+async def test_one_guests_slow_names_do_not_hold_up_anothers(monkeypatch):
+    answer, asked = threading.Event(), []
+
+    def getaddrinfo(host, *arguments, **options):
+        asked.append(host)
+        assert host != "slow.test" or answer.wait(60)
+        return [(0, 0, 0, "", ("192.0.2.1", 0))]
+
+    monkeypatch.setattr(resolver.socket, "getaddrinfo", getaddrinfo)
+    greedy, other = resolver.system_lookup(), resolver.system_lookup()
+    try:
+        for _ in range(200):  # Each is given up, as at a request's deadline, but its thread goes on.
+            given_up = asyncio.create_task(greedy("slow.test"))
+            await asyncio.sleep(0)
+            given_up.cancel()
+        assert await other("quick.test") == ["192.0.2.1"]
+        assert asked.count("slow.test") <= resolver.LOOKUPS_PER_GUEST
+    finally:
+        answer.set()
+    assert await greedy("quick.test") == ["192.0.2.1"]

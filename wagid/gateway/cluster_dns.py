@@ -22,6 +22,7 @@ class ClusterDns:
         dns.rdata.load_all_types()  # type: ignore[no-untyped-call]
         self._backend = dns.asyncbackend.set_default_backend("asyncio")
         self._domain = domain
+        self._locally = system_lookup()
         self._resolver = dns.asyncresolver.Resolver(configure=False)
         self._resolver.nameservers = [dns.nameserver.Do53Nameserver(*server) for server in servers]
         self._resolver.cache = dns.resolver.LRUCache(4096)
@@ -29,7 +30,7 @@ class ClusterDns:
     def lookup(self, search: Sequence[str]) -> Lookup:
         async def addresses(host: str) -> list[str]:
             if host == "localhost":
-                return await system_lookup(host)
+                return await self._locally(host)
             for name in policy.search_names(host, search, self._domain):
                 if found := await self._ask(name):
                     return found

@@ -54,7 +54,8 @@ class Hosted:
         if self.holds:
             self._released = self._released or asyncio.Event()
             try:
-                await asyncio.wait_for(self._released.wait(), grace)
+                async with asyncio.timeout(grace):
+                    await self._released.wait()
             except TimeoutError:
                 self.note("the grace period is over; ending the requests that still run")
         self.container.close()

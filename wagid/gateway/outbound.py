@@ -34,13 +34,13 @@ class Client:
         tell: Callable[[str], None],
         network: Network | None = None,
         node: policy.NodePolicy | None = None,
-        lookup: resolver.Lookup = resolver.system_lookup,
+        lookup: resolver.Lookup | None = None,
     ) -> None:
         self._allowed = policy.AllowList(allowed_hosts)
         self._tell = tell
         self._network = network or Network()
         self._node = node
-        self._lookup = lookup
+        self._lookup = lookup or resolver.system_lookup()
 
     def check(self, url: str) -> None:
         self._allowed_url(url)
@@ -111,6 +111,6 @@ class Clients:
     def client(self, outbound: Json, tell: Callable[[str], None]) -> Client:
         """For a guest with these fields of `Outbound`."""
         search = outbound["dns_search"]
-        lookup = self._dns.lookup(search) if self._dns and search else resolver.system_lookup
+        lookup = self._dns.lookup(search) if self._dns and search else None
         node = self._node if outbound["restricted"] else None
         return Client(outbound["allowed_hosts"], tell, self._network, node, lookup)

@@ -5,12 +5,16 @@ import encodings.idna  # noqa: F401  (Loaded on first use otherwise, when a work
 import socket
 import struct
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from wagid.gateway import policy
 
 # The addresses of a host name. Raises OSError.
 Lookup = Callable[[str], Awaitable[list[str]]]
 
+LOOKUPS_PER_GUEST = 8
+# The event loop's own resolver does two at a time, so one guest's slow names would hold up everyone's.
+_THREADS = ThreadPoolExecutor(16 * LOOKUPS_PER_GUEST, "lookup")
 # rtnetlink, written out because pyroute2 is too much for a worker to import: nlmsghdr, rtmsg and one rtattr.
 _GET_ROUTE = struct.Struct("=IHH8xBB10xHH")
 _ROUTE = struct.Struct("=4xH10x7xB")
@@ -21,8 +25,25 @@ class Forbidden(Exception):
     """Every address of the host is closed to this guest."""
 
 
-async def system_lookup(host: str) -> list[str]:
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+def system_lookup() -> Lookup:
+    """For one guest. A lookup cannot be cancelled, so it holds one of the guest's slots until it returns."""
+    slots = asyncio.Semaphore(LOOKUPS_PER_GUEST)
+
+    def finished(lookup: asyncio.Future[list[str]]) -> None:
+        slots.release()
+        lookup.exception()  # Whoever asked may have left.
+
+    async def addresses(host: str) -> list[str]:
+        await slots.acquire()
+        lookup = asyncio.get_running_loop().run_in_executor(_THREADS, _ask_system, host)
+        lookup.add_done_callback(finished)
+        return await asyncio.shield(lookup)
+
+    return addresses
+
+
+def _ask_system(host: str) -> list[str]:
+    found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
 
