@@ -1,6 +1,8 @@
 """Builds the .deb and the .rpm. `make deb` and `make rpm` run it in the development environment."""
 
 import argparse
+import fcntl
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -32,10 +34,13 @@ def main() -> None:
     cache, output = options.cache.absolute(), options.output.absolute()
     for directory in (cache, output):
         directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="work-", dir=cache) as work:
+    with (cache / "lock").open("w") as lock, tempfile.TemporaryDirectory(prefix="work-", dir=cache) as work:
+        # Builds share files by hard link, and tar fails if a file gains a link while it is being read.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         built = payload.build(Path(work), cache, options.python, options.revision, options.maintainer)
         for name in dict.fromkeys(options.formats):
-            print(FORMATS[name].build(built, Path(work, name), output, fast=options.fast), flush=True)
+            package = FORMATS[name].build(built, Path(work, name), fast=options.fast)
+            print(shutil.move(package, output / package.name), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 from payload import DESCRIPTION, DOCS, HERE, LIBRARIES, SUMMARY, Payload, files, run, write
 
 
-def build(payload: Payload, work: Path, output: Path, *, fast: bool) -> Path:
+def build(payload: Payload, work: Path, *, fast: bool) -> Path:
     root = payload.copy_to(work / "debian/wagid")
     version = f"{payload.version}-{payload.revision}"
     architecture = run("dpkg", "--print-architecture").strip()
@@ -39,8 +39,8 @@ def build(payload: Payload, work: Path, output: Path, *, fast: bool) -> Path:
     for name in ("postinst", "prerm", "postrm"):
         write(control / name, (HERE / "debian" / name).read_text().replace("#PURGE#", purge), 0o755)
 
-    package = output / f"wagid_{version}_{architecture}.deb"
-    compression = ["-Zgzip", "-z1"] if fast else ["-Zxz"]
+    package = work / f"wagid_{version}_{architecture}.deb"
+    compression = ["-Zgzip", "-z1"] if fast else ["-Zxz", "-z3"]
     run("dpkg-deb", "--root-owner-group", *compression, "--build", root, package)
     return package
 

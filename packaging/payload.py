@@ -1,6 +1,5 @@
 """Lays out the files that both packages install."""
 
-import fcntl
 import gzip
 import hashlib
 import importlib.metadata
@@ -130,18 +129,16 @@ def _dependencies(cache: Path, interpreter: str, python: str) -> Path:
     recipe = LOCK.read_bytes() + Path(__file__).read_bytes() + repr(platform.libc_ver()).encode()
     stem = f"libraries-{python}-{os.uname().machine}"
     done = cache / f"{stem}-{hashlib.sha256(recipe).hexdigest()[:12]}"
-    with (cache / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not done.exists():
-            for stale in cache.glob(f"{stem}-*"):
-                shutil.rmtree(stale)
-            partial = cache / f"{stem}-partial"
-            pip = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--quiet", "--no-compile"]
-            options = ["--no-deps", "--require-hashes", "--root-user-action=ignore", "--target", partial]
-            run(*pip, *options, "--requirement", LOCK)
-            shutil.rmtree(partial / "bin", ignore_errors=True)
-            _finish(partial, interpreter)
-            partial.rename(done)
+    if not done.exists():
+        for stale in cache.glob(f"{stem}-*"):
+            shutil.rmtree(stale)
+        partial = cache / f"{stem}-partial"
+        pip = [sys.executable, "-m", "pip", "--python", interpreter, "install", "--quiet", "--no-compile"]
+        options = ["--no-deps", "--require-hashes", "--root-user-action=ignore", "--target", partial]
+        run(*pip, *options, "--requirement", LOCK)
+        shutil.rmtree(partial / "bin", ignore_errors=True)
+        _finish(partial, interpreter)
+        partial.rename(done)
     return done
 
 

@@ -1,13 +1,12 @@
 """Makes the .rpm from the payload."""
 
-import shutil
 import time
 from pathlib import Path
 
 from payload import DESCRIPTION, HERE, LIBRARIES, SUMMARY, Payload, licences, run, write
 
 
-def build(payload: Payload, work: Path, output: Path, *, fast: bool) -> Path:
+def build(payload: Payload, work: Path, *, fast: bool) -> Path:
     directories = sorted(path for path in (payload.root / "etc").rglob("*") if path.is_dir())
     bundled = [name.lower().split() for name in licences(payload.root / LIBRARIES)]
     values = {
@@ -19,7 +18,7 @@ def build(payload: Payload, work: Path, output: Path, *, fast: bool) -> Path:
         "PYTHON": payload.python,
         "PAYLOAD": str(payload.root),
         "DATE": time.strftime("%a %b %d %Y", time.gmtime(payload.timestamp)),
-        "COMPRESSION": "w1.gzdio" if fast else "w6T0.xzdio",
+        "COMPRESSION": "w1.gzdio" if fast else "w3T0.xzdio",
         "BUNDLED": "\n".join(
             f"Provides: bundled(python3dist({name})) = {number}" for name, number in bundled
         ),
@@ -36,4 +35,4 @@ def build(payload: Payload, work: Path, output: Path, *, fast: bool) -> Path:
     defines = [f"--define={name} {place}" for name, place in places.items()]
     run("rpmbuild", "--quiet", "-bb", *defines, work / "wagid.spec")
     (package,) = work.glob("RPMS/*/*.rpm")
-    return Path(shutil.move(package, output / package.name))
+    return package

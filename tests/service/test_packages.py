@@ -126,5 +126,7 @@ def test_rpmlint_finds_no_error(rpm):
 
 
 def test_lintian_finds_no_error(deb):
-    report = run("lintian", "--fail-on", "error", "--show-overrides", "--tag-display-limit", "1", deb)
+    # Its exit status would count the errors that are overridden, once they are shown.
+    report = run("lintian", "--fail-on", "none", "--show-overrides", "--tag-display-limit", "0", deb)
+    assert re.findall(r"^E: .*", report, re.MULTILINE) == []
     assert "O: wagid: " in report  # It did look inside.
