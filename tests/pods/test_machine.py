@@ -314,3 +314,13 @@ async def test_a_runtime_that_hangs_does_not_hold_up_usage(world, monkeypatch, c
     monkeypatch.setattr(FakeRuntime, "usage", lambda _: asyncio.Event().wait())
     assert await world.manager.usage() == {}
     assert "the fake runtime gave no usage" in caplog.text
+
+
+async def test_an_evicted_pod_does_not_get_its_whole_grace_period(world, monkeypatch):
+    monkeypatch.setattr(machine, "EVICTION_SECONDS", 0.01)
+    world.hanging.add("stop")
+    world.manager.put(make_pod(terminationGracePeriodSeconds=3600))
+    await eventually(world.running)
+    world.manager.evict("u1", "too big")
+    await eventually(lambda: not world.held)
+    assert status_of(world)["reason"] == "Evicted"

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 
@@ -19,6 +20,7 @@ from wagid.pods.unit import Unit
 log = logging.getLogger(__name__)
 
 RETURN_SECONDS = 5
+EVICTION_SECONDS = 1  # As on a kubelet: a pod that is over a limit may still be writing.
 _LOST = "The container could not be located when the pod was terminated"
 
 
@@ -73,6 +75,10 @@ class PodMachine:
             self.record.failed, self.record.reason, self.record.message = True, reason, message
             self._end()
             self.context.changed(checkpoint=True)
+
+    def evict(self, message: str) -> None:
+        self.fail("Evicted", message)
+        self._end(EVICTION_SECONDS)
 
     async def run(self) -> None:
         """Returns when nothing is left of the pod. Cancelling leaves it as it is, for the next daemon."""
@@ -137,9 +143,9 @@ class PodMachine:
             self.context.normal("DeadlineExceeded", message)
         self.fail("DeadlineExceeded", message)
 
-    def _end(self) -> None:
+    def _end(self, at_most: float = math.inf) -> None:
         """Start the grace period, or shorten it."""
-        deadline = asyncio.get_running_loop().time() + self.record.pod.grace_period
+        deadline = asyncio.get_running_loop().time() + min(self.record.pod.grace_period, at_most)
         if self._stop_by is None or deadline < self._stop_by:
             self._stop_by = deadline
             self._gate.leaving(self.record.pod)

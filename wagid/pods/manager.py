@@ -62,7 +62,7 @@ class PodManager:
     def evict(self, uid: str, message: str) -> None:
         if view := self._views.get(uid):
             view.machine.context.warning("Evicted", message)
-            view.machine.fail("Evicted", message)
+            view.machine.evict(message)
 
     async def all_known(self) -> frozenset[str]:
         """The UIDs of all pods, once each source has said what it has."""
