@@ -28,11 +28,17 @@ def pod_path(metadata: Json) -> str:
 
 
 async def delete_now(api: Api, metadata: Json) -> None:
-    """Remove this very Pod object, never a later one of the same name."""
-    with contextlib.suppress(NotFound, Conflict):
-        await api.delete(
-            pod_path(metadata), {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
-        )
+    """Remove this very Pod object, never a later one of the same name.
+
+    A 404 proves nothing: NodeRestriction gives it from a cache, which is empty while an API server starts.
+    So it raises Unreachable, and callers try again until their watch shows that the pod is gone.
+    """
+    options = {"gracePeriodSeconds": 0, "preconditions": {"uid": metadata["uid"]}}
+    try:
+        with contextlib.suppress(Conflict):
+            await api.delete(pod_path(metadata), options)
+    except NotFound as error:
+        raise Unreachable(str(error), error.status, error.reason) from error
 
 
 def covers(theirs: Any, ours: Any) -> bool:
