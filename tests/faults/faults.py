@@ -79,6 +79,24 @@ class Faults:
         with self._halfway_through_a_pull(), self._daemon_killed():
             self._rig.relay.restore()
 
+    def kill_in_compile(self):
+        """The daemon is frozen as soon as it has a file for the compiler to write."""
+        [compiled] = self._node.data_dir.glob("runtimes/wasm/compiled/*")
+        for _ in range(10):
+            name, deadline = self._churn.add_handler(self._new_image(), ()), time.monotonic() + 5
+            while not any(compiled.glob("*.tmp")) and time.monotonic() < deadline:
+                time.sleep(0.002)
+            self._node.process.send_signal(signal.SIGSTOP)
+            if caught := any(compiled.glob("*.tmp")):
+                with self._daemon_killed():
+                    pass
+            self._node.process.send_signal(signal.SIGCONT)
+            self._wait(name)
+            self._churn.delete(name)
+            if caught:
+                return
+        raise AssertionError("no compile was caught in the act")
+
     def fill_disk(self):
         """Meanwhile one pod is created, another is deleted and a Job finishes."""
         job, doomed, image = self._churn.held_job(), self._churn.ready_handler(), self._new_image()
@@ -95,14 +113,13 @@ class Faults:
     def start_on_full_disk(self):
         """A Job's end cannot be written down. Then the daemon crashes, and starts with no API server."""
         job = self._churn.held_job()
-        with self._disk_full() as filler:
+        with self._disk_full() as filler, contextlib.ExitStack() as outage:
             self._churn.finish(job)
-            with self._without_api():
-                with self._daemon_killed():
-                    pass
-                self._steady_pods_serve()
-                filler.give_up()  # A stale checkpoint could now start the Job again.
-                until(lambda: job not in self._unfinished_locally(), f"{job} to be left alone, or to end")
+            with self._daemon_killed():
+                outage.enter_context(self._without_api())
+            self._steady_pods_serve()
+            filler.give_up()  # A stale checkpoint could now start the Job again.
+            until(lambda: job not in self._unfinished_locally(), f"{job} to be left alone, or to end")
 
     def truncate_state(self):
         """Every record of the steady pods but one checkpoint, and half of all other checkpoints."""

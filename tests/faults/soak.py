@@ -77,6 +77,7 @@ class Soak:
         def sound():
             found.clear()
             found.update(invariants.broken(self._rig, self._churn))
+            assert not found.keys() & {"jobs", "crashes"}, json.dumps(found, indent=2)  # No time mends these.
             time.sleep(0.2 if found else 0)  # Looking is costly, and the node needs the CPU.
             return not found
 
