@@ -19,7 +19,9 @@ def sysfs(tmp_path):
     tree.add("usb1", "usb", "usb", idVendor="1d6b", idProduct="0002")
     tree.plug("1-1", "ttyUSB0", vendor="0403", serial="A1")
     tree.plug("1-10", "ttyUSB1", vendor="067b", serial="B2")
-    (tree.database / "c188:1").write_text("E:ID_MODEL=Pocket modem\nG:systemd\nG:dialout\n")
+    (tree.database / "c188:1").write_text(
+        "E:ID_MODEL=Pocket modem\nE:ID_MODEL_ENC=Pocket\\x20modem\nG:systemd\nG:dialout\n"
+    )
     return tree
 
 
@@ -58,6 +60,19 @@ def nodes(devices):
         ('TAG=="dialout"', "1"),
         ('TAGS!="dialout"', "0"),
         ('DEVPATH=="/sys/devices/usb1/1-10/*"', "1"),
+        ('ENV{ID_MODEL}!=""', "1"),
+        ('ENV{ID_MODEL}==""', "0"),
+        (r'ENV{ID_MODEL_ENC}=="Pocket\x20*"', "1"),
+        # Regular expressions, in the terms where Akri takes them.
+        ('ATTRS{serial}=="B.*"', "1"),
+        ('ATTRS{idVendor}=="04..|ffff"', "0"),
+        (r'KERNELS=="1-\d{2}"', "1"),
+        (r'KERNELS=="1-[0-9]:1\.0$"', "0"),
+        ('DRIVERS=="ftdi.*"', "01"),
+        ('DEVPATH!="/sys/.*/1-10/.*"', "0"),
+        ('ENV{ID_MODEL}!=".*modem"', "0"),
+        ('KERNEL=="tty.*"', ""),  # A glob to Akri too.
+        pytest.param(f'DEVPATH!="{".*" * 100}x"', "01", id="no backtracking"),
     ],
 )
 async def test_what_a_rule_matches(sysfs, rule, numbers):
@@ -79,7 +94,8 @@ async def test_what_a_rule_matches(sysfs, rule, numbers):
         ('ATTR=="x"', "needs a name"),
         ('KERNEL{x}=="x"', "takes no name"),
         ('ATTR{../uevent}=="x"', "leaves the device's directory"),
-        ('KERNEL!="tty.*"', "regular expression"),
+        ('KERNEL!="(tty.*)*"', "regular expression, which cannot have '[(]'"),
+        ('KERNEL!="[9-0].*"', "bad character range"),
     ],
 )
 async def test_a_rule_that_is_not_understood_is_refused(sysfs, rule, cause):

@@ -1,11 +1,11 @@
 """Akri's udev rules: comma-separated terms that must all hold."""
 
 import difflib
-import fnmatch
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from wagid.builtin.udev import patterns
 from wagid.builtin.udev.sysfs import Entry
 from wagid.errors import WagidError
 
@@ -32,11 +32,12 @@ class Term:
     key: str
     equal: bool
     inherited: bool  # An ancestor may meet it.
-    patterns: tuple[str, ...]
+    pattern: patterns.Pattern
+    absent: bool  # What a missing value gives. To udev, an unset property is empty.
 
     def found_in(self, entry: Entry) -> bool:
-        values = [value for value in _FIELDS[self.field](entry, self.key) if value is not None]
-        return any(fnmatch.fnmatchcase(value, pattern) for value in values for pattern in self.patterns)
+        values = _FIELDS[self.field](entry, self.key)
+        return any(self.absent if value is None else self.pattern(value) for value in values)
 
 
 def parse(rule: object) -> list[Term]:
@@ -84,11 +85,9 @@ def _term(name: str, key: str | None, operator: str, value: str) -> Term:
         raise ValueError(f"{name} takes no name in braces")
     if key and (key.startswith("/") or ".." in key.split("/") or "\0" in key):
         raise ValueError(f"{name}{{{key}}} leaves the device's directory")
-    # Akri reads these as regular expressions. Here all values are globs, and none may change its meaning.
-    was_regex = name in (*_INHERITED, "DRIVER") or (operator == "!=" and field not in ("SUBSYSTEM", "ATTR"))
-    if "\\" in value or (was_regex and re.search(r"\.[*?]|\{\d+\}", value)):
-        raise ValueError(f"{value!r} looks like a regular expression; write a glob, with [.] for a dot")
-    patterns = value.replace("[^", "[!").split("|")
     if field == "DEVPATH":
-        patterns = [re.sub("^/sys/", "/", pattern) for pattern in patterns]
-    return Term(field, key or "", operator == "==", name in _INHERITED, tuple(patterns))
+        value = re.sub(r"(^|\|)/sys/", r"\1/", value)
+    # The terms that Akri reads as regular expressions.
+    regex = name in (*_INHERITED, "DRIVER") or (operator == "!=" and field not in ("SUBSYSTEM", "ATTR"))
+    pattern = patterns.parse(value, may_be_regex=regex)
+    return Term(field, key or "", operator == "==", name in _INHERITED, pattern, field == "ENV" and not value)
