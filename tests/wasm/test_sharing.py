@@ -29,6 +29,15 @@ async def test_spinning_and_sleeping_guests_leave_room_for_others(make_host):
     assert {result.outcome for result in await asyncio.gather(*runs)} == {Outcome.CANCELLED}
 
 
+async def test_quick_runs_do_not_each_wait_for_a_slow_one_to_start(host):
+    slow, quick = await host.container(timeout=None), await host.container()
+    await host.start(quick)
+    spinning = [host.start(slow, "spin") for _ in range(64)]
+    await asyncio.gather(*(host.start(quick) for _ in range(64)))
+    assert running(slow) < 48
+    assert not any(run.done() for run in spinning)
+
+
 async def test_several_greedy_containers_leave_a_thread_for_a_new_one(make_host):
     host = make_host(threads=16)
     greedy = [await host.container(timeout=None) for _ in range(3)]

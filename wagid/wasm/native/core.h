@@ -70,7 +70,7 @@ typedef struct {
     Run *first, *last;
     int queued, running;
     int64_t expected_memory;  // What the last run needed, and so what the next one reserves.
-    int64_t last_turn;
+    int64_t last_turn, yield_until;
 } Queue;
 
 typedef struct Container {
@@ -87,7 +87,7 @@ typedef struct Container {
     double cpu_limit;
 
     Account memory;
-    int64_t reserved, last_turn;
+    int64_t reserved, last_turn, yield_until;
     _Atomic int64_t cpu;
     Queue *queues;  // Moved when one is added, so no pointer to one outlives the lock.
     int queue_count, next_queue;
@@ -183,6 +183,7 @@ bool queues_add(Container *container);
 bool queues_push(Run *run);
 Run *queues_next(Runner *runner);  // The run that may start now, which stays queued.
 void queues_take(Run *run);
+void queues_yield(Run *run, int64_t until);
 void queues_cancel(Runner *runner, uint64_t id, const Container *only);
 int64_t queues_expire(Runner *runner, int64_t now);
 

@@ -55,16 +55,27 @@ static bool has_thread(const Runner *runner, const Container *container, const Q
     return !container->running || (container->running < 2 * most && spare > runner->max_live / 8);
 }
 
+// A run that proves slow has kept all others from starting. They now come first for as long, or a stream of
+// slow runs would let only one quick run through between each two.
+void queues_yield(Run *run, int64_t until) { run->container->yield_until = queue_of(run)->yield_until = until; }
+
+static bool yields(int64_t until) { return until && until > now_ns(); }
+
 Run *queues_next(Runner *runner) {
     if (runner->lanes[FAST] || runner->running >= runner->max_live) return NULL;
+    Run *best = NULL;
+    int best_rank = 3;
     for (Container *container = runner->first_ready; container; container = container->next_ready) {
         if (container->cpu_limit > 0 && cpu_ready_at(container) > now_ns()) continue;
         for (int i = 0; i < container->queue_count; i++) {
             const Queue *queue = &container->queues[(container->next_queue + i) % container->queue_count];
-            if (queue->first && has_thread(runner, container, queue) && memory_admits(container, queue)) return queue->first;
+            if (!queue->first || !has_thread(runner, container, queue) || !memory_admits(container, queue)) continue;
+            int rank = yields(container->yield_until) + yields(queue->yield_until);
+            if (!rank) return queue->first;
+            if (rank < best_rank) best = queue->first, best_rank = rank;
         }
     }
-    return NULL;
+    return best;
 }
 
 void queues_take(Run *run) {

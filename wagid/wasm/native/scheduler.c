@@ -178,7 +178,10 @@ static void give_up(Runner *runner, Run *run) {
 static bool watch_live(Runner *runner, int64_t now) {
     bool executing = false;
     for (Run *run = runner->live; run; run = run->next) {
-        if (run->lane == FAST && now - run->since > FAST_LIMIT) run_set_lane(run, FREE);
+        if (run->lane == FAST && now - run->since > FAST_LIMIT) {
+            queues_yield(run, now + (now - run->since));
+            run_set_lane(run, FREE);
+        }
         if (run->lane == SLOW && now - run->seen > SILENT_LIMIT) run_set_lane(run, FREE);
         bool overdue = run->cancelled ? now - run->seen > STUCK_LIMIT : now - STUCK_LIMIT > run->deadline;
         if (run->in_stock && run->done && overdue) give_up(runner, run);
