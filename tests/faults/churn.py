@@ -84,6 +84,7 @@ class Churn:
         work = ["await", f"/ledger/{name}.go"]
         pod = self._manifests.job(name, self._images[0], ["emptyDir"], "OnFailure", work)["spec"]["template"]
         pod["metadata"] = {"name": name, "labels": {"job-name": name}}
+        pod["spec"]["automountServiceAccountToken"] = False  # So that it could run with no API server.
         self._rig.cluster.create(self._rig.path("pods"), pod)
         self._started(name)
         until(lambda: self.ledger.runs(name), f"{name} to start")

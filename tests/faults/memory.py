@@ -12,7 +12,7 @@ GROWTH = 0.05
 def sample(rig):
     pids = [rig.node.process.pid, *rig.workers()]
     return {
-        "bytes": sum(map(processes.proportional_bytes, pids)),
+        "bytes": sum(map(processes.anonymous_bytes, pids)),
         "descriptors": sum(len(processes.descriptors(pid)) for pid in pids),
     }
 

@@ -38,9 +38,10 @@ def descriptors(pid):
     return found
 
 
-def proportional_bytes(pid):
+def anonymous_bytes(pid):
+    """Unlike its PSS, this does not change when other programs map the same libraries."""
     lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith("Anonymous:"))
 
 
 def other_networks(pid):

@@ -100,7 +100,7 @@ class Soak:
         size, count = memory.ends(samples, "bytes"), memory.ends(samples, "descriptors")
         print(
             f"over {self._churn.created.total() - created} pods and {len(samples)} samples of one daemon: "
-            f"PSS {size[0] / 2**20:.1f} to {size[1] / 2**20:.1f} MiB, "
+            f"memory {size[0] / 2**20:.1f} to {size[1] / 2**20:.1f} MiB, "
             f"{count[0]:.0f} to {count[1]:.0f} descriptors"
         )
         assert not memory.growth(samples), memory.growth(samples)

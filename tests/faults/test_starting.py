@@ -1,8 +1,13 @@
-"""Files that stop a daemon's start, and are left for whoever can mend them."""
+"""Starting a daemon on state that is damaged, or from a later release."""
+
+import contextlib
 
 import pytest
 
-from tests.support.node import Node
+from tests.support import guests
+from tests.support.netns import Namespace
+from tests.support.node import Node, container, pod
+from tests.support.waiting import until
 from wagid.host import paths, state
 
 
@@ -37,3 +42,25 @@ def test_a_kubeconfig_that_is_cut_short_does_not_make_the_node_standalone(scratc
     (path := node.data_dir / "pki" / "kubeconfig").parent.mkdir(parents=True)
     path.write_text(content)
     assert str(path) in refusal(node)
+
+
+@pytest.mark.root
+def test_pods_keep_their_addresses_when_a_power_cut_loses_the_leases(scratch):
+    flags, hello = ["--network=routed", "--pod-cidr=10.99.0.0/24"], guests.EXAMPLES / "hello-wat/hello.wat"
+    with contextlib.ExitStack() as stack:
+        host = stack.enter_context(Namespace())
+        host.add_addresses("lo", "192.0.2.1/32")
+        prefix = [*host.prefix, "unshare", "--mount"]
+        node = stack.enter_context(Node(scratch, flags=flags, prefix=prefix, ip="192.0.2.1"))
+        for name in ("gone", "kept"):  # So that the first free address is not the right one by chance.
+            node.apply(pod(name, container(hello, 8000)))
+            address = node.wait(name)["status"]["podIP"]
+        (node.manifests / "gone.json").unlink()
+        until(lambda: not node.pod("gone"))
+        node.kill()
+        [lease] = node.data_dir.glob("network/leases/*.json")
+        lease.write_bytes(b"")
+        node.start()
+        until(lambda: node.log().count(" serves ") == 3, node.log)
+        assert node.pod("kept")["status"]["podIP"] == address
+        assert host.get(address, 8000)[0] == 200
