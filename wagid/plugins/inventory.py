@@ -105,6 +105,7 @@ class Inventory:
             for resource in self.resources.values():
                 if resource.plugin and watcher.identity(resource.plugin.endpoint) != resource.plugin.identity:
                     resource.plugin.task.cancel()
+            await asyncio.sleep(len(self.resources) / 1000)  # Each look is at every socket.
 
     def fall_silent(self) -> None:
         self._advertise = lambda capacity, allocatable: None
