@@ -74,6 +74,8 @@ class Rig(deviceplugin_pb2_grpc.RegistrationServicer, podresources_pb2_grpc.PodR
 
     async def List(self, request, context):
         self.questions += 1
+        if self.held is None:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "starting")
         devices = [{"resource_name": f"akri.sh/{name}", "device_ids": [id]} for name, id in self.held]
         pod = {"name": "p", "namespace": "n", "containers": [{"name": "c", "devices": devices}]}
         return podresources_pb2.ListPodResourcesResponse(pod_resources=[pod])

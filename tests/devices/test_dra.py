@@ -115,6 +115,31 @@ async def test_v1alpha3_reads_the_resource_handle(rig):
     assert list(files(rig)) == ["devices.wagid-claim-here.json"]
 
 
+async def test_two_resource_handles_cannot_have_one_slot(rig):
+    handle = json.dumps({"devices": [SLOT]})
+    answers = await asyncio.gather(*(call(rig, "1.0.0", ("n", uid, "c", handle)) for uid in "12"))
+    assert sorted("prepared for another claim" in str(answer) for answer in answers) == [False, True]
+    assert len(files(rig)) == 1
+
+
+async def test_a_slot_that_passes_from_one_claim_to_the_next_is_recorded(rig, monkeypatch):
+    handle, instance = json.dumps({"devices": [SLOT]}), rig.agent.offers["d"].instances["d-8120fe"]
+    await call(rig, "1.0.0", ("n", "old", "c", handle))
+    release, after = instance.release, []
+
+    async def overtaken(uses):
+        after.append(asyncio.create_task(call(rig, "1.0.0", ("n", "new", "c", handle))))
+        await asyncio.wait(after, timeout=0.5)
+        await release(uses)
+        after.append(files(rig))
+
+    monkeypatch.setattr(instance, "release", overtaken)
+    await call(rig, "1.0.0", ("n", "old", "c", handle), prepare=False)
+    await after[0]
+    assert after[1] == {}  # No claim was prepared on the slot that was being freed.
+    assert (list(files(rig)), list(instance.usage)) == (["devices.wagid-claim-new.json"], [SLOT])
+
+
 async def test_v1alpha2_takes_one_claim_a_call(rig):
     stub = dra_v1alpha2_pb2_grpc.NodeStub(await rig.dial(rig.layout.root / rig.info.endpoint))
     request = dra_v1alpha2_pb2.NodePrepareResourceRequest(

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import shutil
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -11,7 +12,10 @@ from tests.devices.mock_kubelet import Rig, allocate
 from tests.devices.support import configuration
 from tests.support.tools import ROOT
 from tests.support.waiting import eventually
+from wagid.devices import handlers
 from wagid.devices.handlers import Endpoint, Handlers
+from wagid.hookspecs import DeviceQuery
+from wagid.protos.discovery_pb2 import RegisterDiscoveryHandlerRequest
 
 
 def field(number, *parts):
@@ -81,6 +85,31 @@ async def test_a_handler_is_asked_and_asked_again_after_a_restart(scratch, netwo
             assert len(requests) == 2
         await eventually(lambda: rig.health("/cam") == {"cam-8120fe-0": "Unhealthy"})
         assert "handler onvif at" in rig.agent.problems()[0]
+
+
+async def test_a_handler_that_cannot_be_reached_is_forgotten(scratch, monkeypatch):
+    monkeypatch.setattr(handlers, "FORGET_SECONDS", 0.1)
+    async with Rig(scratch) as rig:
+        await register(rig, str(rig.config.discovery_handlers_dir / "onvif.sock"))
+        saved = rig.config.data_dir / "discovery-handlers.json"
+        assert "onvif" in saved.read_text()
+        rig.configure(configuration("cam", "onvif"))
+        await eventually(lambda: "onvif" not in saved.read_text())
+        await eventually(lambda: "no backend is called 'onvif'" in str(rig.agent.problems()))
+
+
+async def test_a_handler_that_registers_at_the_last_moment_is_asked(scratch, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(handlers, "time", clock)
+    known = Handlers(scratch, scratch / "state.json", lambda: None)
+    request = RegisterDiscoveryHandlerRequest(name="onvif", endpoint=str(scratch / "onvif.sock"))
+    await known.RegisterDiscoveryHandler(request, None)
+    async with contextlib.aclosing(known.follow(*known.named("onvif"), DeviceQuery(), 10)) as outcomes:
+        assert "UNAVAILABLE" in str(await anext(outcomes))
+        clock.monotonic = lambda: handlers.FORGET_SECONDS + 1
+        async with handler(f"unix:{request.endpoint}"):
+            await known.RegisterDiscoveryHandler(request, None)
+            assert [device.id for device in await anext(outcomes)] == ["foo0"]
 
 
 async def test_a_socket_outside_the_directory_is_refused(scratch):

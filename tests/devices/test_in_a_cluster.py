@@ -164,7 +164,9 @@ def test_a_broker_is_reported_in_an_event(akri, home, node):
 def test_discovery_properties_come_only_from_listed_namespaces(akri, home, node):
     secret = {"metadata": {"name": "login"}, "data": {"word": base64.b64encode(b"sesame").decode()}}
     akri.create(f"/api/v1/namespaces/{home}/secrets", secret)
-    akri.kubectl("-n", home, "create", "role", "login", "--verb=get", "--resource=secrets")
+    texts = {"metadata": {"name": "login"}, "data": {"text": "é"}, "binaryData": {"bytes": "/w=="}}
+    akri.create(f"/api/v1/namespaces/{home}/configmaps", texts)
+    akri.kubectl("-n", home, "create", "role", "login", "--verb=get", "--resource=secrets,configmaps")
     akri.kubectl("-n", home, "create", "rolebinding", "login", "--role=login", "--group=system:nodes")
     backend = LISTED.replace('"listed"', '"login"').replace(
         "json.loads(pathlib.Path(query.details).read_text())", "{str(sorted(query.properties.items())): {}}"
@@ -176,9 +178,12 @@ def test_discovery_properties_come_only_from_listed_namespaces(akri, home, node)
             {"name": "A", "value": "plain"},
             {"name": "B", "valueFrom": {"secretKeyRef": {**reference, "key": "word"}}},
             {"name": "C", "valueFrom": {"secretKeyRef": {**reference, "key": "none", "optional": True}}},
+            {"name": "D", "valueFrom": {"configMapKeyRef": {**reference, "key": "text"}}},
+            {"name": "E", "valueFrom": {"configMapKeyRef": {**reference, "key": "bytes"}}},
         ]
         create(akri, home, document)
-    expected = names.device_hash(str([("A", b"plain"), ("B", b"sesame")]), node.name, False)
+    values = [("A", b"plain"), ("B", b"sesame"), ("D", "é".encode()), ("E", b"\xff")]
+    expected = names.device_hash(str(values), node.name, False)
     assert list(until(lambda: instances(akri, home, "near"), node.log)) == [f"near-{expected}"]
     assert "'kube-system' is not in deviceNamespaces" in node.problem("/far:")
 

@@ -9,7 +9,7 @@ from tests.devices.mock_kubelet import Rig, allocate
 from tests.devices.support import configuration, create, instances
 from tests.support.cluster_admin import unique
 from tests.support.waiting import eventually
-from wagid.devices import names
+from wagid.devices import holdings, names
 from wagid.hookspecs import Device, DeviceBackend
 from wagid.protos import deviceplugin_pb2 as wire
 
@@ -93,6 +93,22 @@ async def test_an_offline_device_is_unhealthy_then_forgotten_once_no_pod_holds_i
         rig.held = []
         assert await listed(stream) == {}
         await eventually(lambda: rig.sockets() == ["wagid-s.sock"])
+
+
+@pytest.mark.parametrize("asked_at_once", [False, True])
+async def test_slots_are_rebuilt_though_the_kubelet_did_not_answer_at_first(
+    scratch, asked_at_once, monkeypatch
+):
+    monkeypatch.setattr(holdings, "POLL_SECONDS", 10 if asked_at_once else 0.05)
+    async with Rig(scratch) as rig:
+        rig.held, slot = None, f"e-{FOO0}-0"
+        rig.configure(configuration("e", details=SHARED))
+        own = await rig.plugin(f"e-{FOO0}")
+        rig.held = [("e", slot)]
+        if asked_at_once:
+            rig.held.append((f"e-{FOO0}", slot))  # wagid lists what it is about to ask for.
+            assert "no free slot" in await allocate(own, slot)
+        await eventually(lambda: rig.health(f"e-{FOO0}") == {slot: "Unhealthy"})
 
 
 def colliding_ids():

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from tests.devices.support import configuration
 from wagid.builtin.debug_echo import DebugEcho
 from wagid.devices import claims, names, screening, slices, slots, sources
+from wagid.devices.dangers import Dangers
 from wagid.devices.slots import Slots, Taken, Use
 from wagid.errors import WagidError
 from wagid.hookspecs import Device, DeviceNode, DeviceQuery, Mount
@@ -74,6 +75,49 @@ def test_disks_and_memory_need_an_opt_in_under_any_name(tmp_path, kind, numbers)
         == refusal(tmp_path / "node", [f"{tmp_path}/link"])
         == ""
     )
+
+
+@pytest.mark.root
+def test_a_mount_that_holds_a_disk_needs_an_opt_in(tmp_path):
+    (tmp_path / "deep").mkdir()
+    (tmp_path / "dangling").symlink_to("nowhere")
+    assert refusal(tmp_path, mounted=True) == ""
+    os.mknod(tmp_path / "deep" / "disk", stat.S_IFBLK, os.makedev(240, 0))  # It is never opened.
+    assert "deep/disk, which is a block device" in refusal(tmp_path, mounted=True)
+    assert refusal(tmp_path, [str(tmp_path)], mounted=True) == ""
+
+
+@pytest.mark.parametrize(
+    ("place", "read_only", "safe"),
+    [
+        ("", True, False),
+        ("proc/sys", True, False),
+        ("sys/kernel", False, False),
+        ("sys/kernel", True, True),
+        ("sys/devices/pci0", False, False),
+        ("sys/devices/platform/leds", False, True),
+        ("home", False, True),
+    ],
+)
+def test_the_kernels_file_systems_are_known_wherever_they_are_mounted(tmp_path, place, read_only, safe):
+    dangers = Dangers()
+    dangers._kernel_mounts |= {tmp_path / "proc": "proc", tmp_path / "sys": "sysfs"}
+    assert (dangers.of_mount(tmp_path / place, read_only) == "") == safe
+
+
+def test_what_is_handed_out_is_what_was_checked(tmp_path):
+    (tmp_path / "node").symlink_to("/dev/zero")
+    (tmp_path / "link").symlink_to(tmp_path)
+    device = Device("d", {}, [DeviceNode(tmp_path / "node", "/n")], [Mount(tmp_path / "link", "/m")])
+    ((passed,), _) = screening.screen([device], ())
+    assert (passed.nodes[0].host_path, passed.mounts[0].host_path) == (Path("/dev/zero"), tmp_path)
+
+
+def test_restoring_a_thousand_slots_reads_the_usage_once(monkeypatch):
+    reads, own = [], Slots.own
+    monkeypatch.setattr(Slots, "own", lambda self, usage: reads.append(1) or own(self, usage))
+    uses = [Use(f"d-{number}", pooled=True) for number in range(1001)]
+    assert (len(Slots("d", 1000, "a").restore({}, uses)), len(reads)) == (1000, 1)
 
 
 def test_what_else_is_not_offered(tmp_path):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from wagid.cluster.client import Api
@@ -82,7 +82,7 @@ class Claims:
     ) -> None:
         """`find` gives an Instance of a Configuration that chose DRA."""
         self._api, self._node, self._files, self._find = api, node, files, find
-        self._locks = Locks()
+        self._locks, self._slot_locks = Locks(), Locks()
 
     async def prepare(
         self, namespace: str, name: str, uid: str, handle: str | None
@@ -91,16 +91,27 @@ class Claims:
         async with self._locks.holding(uid):
             done = self._files.has(uid)
             wanted = await self._wanted(namespace, name, uid, handle)
-            if not done or set(self._files.claims[uid]) != {each.slot for each in wanted}:
-                await self._write(name, uid, wanted)
+            slots = {each.slot for each in wanted}
+            if not done or set(self._files.claims[uid]) != slots:
+                async with self._slot_locks.holding(*slots):
+                    if handle is not None:
+                        self._refuse_held(uid, slots)
+                    await self._write(name, uid, wanted)
         return [(each, f"{prepared.KIND}={prepared.cdi_name(uid, each.slot)}") for each in wanted]
 
     async def unprepare(self, uid: str) -> None:
-        async with self._locks.holding(uid):
+        """The slots stay locked until they are free, or the next claim's hold on them would be erased."""
+        async with self._locks.holding(uid), self._slot_locks.holding(*self._files.claims.get(uid, ())):
             for slot in await self._files.remove(uid):
                 if instance := self._find(instance_of(slot)):
                     with contextlib.suppress(WagidError):  # Then it is freed as a slot that no claim uses.
                         await instance.release([Use(slot)])
+
+    def _refuse_held(self, uid: str, slots: Iterable[str]) -> None:
+        """No scheduler has seen to it that a resource handle names only devices that are free."""
+        for slot in slots:
+            if self._files.claim_of(slot) not in ("", uid):
+                raise WagidError(f"the device {slot} is prepared for another claim")
 
     async def _wanted(self, namespace: str, name: str, uid: str, handle: str | None) -> list[Wanted]:
         if handle is not None:

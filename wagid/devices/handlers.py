@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import re
 import time
 from collections.abc import AsyncGenerator, Callable
@@ -51,6 +52,7 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
         self.problem = ""
         self._state_file, self._changed = state_file, changed
         self._endpoints: list[Endpoint] = []
+        self._heard: dict[Endpoint, float] = {}  # When each last registered or answered.
         self._server: grpc.aio.Server | None = None
         self._saving = asyncio.Lock()
 
@@ -83,6 +85,7 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
             others = [
                 each for each in self._endpoints if (each.name, each.address) != (new.name, new.address)
             ]
+            self._heard[new] = time.monotonic()
             if new not in self._endpoints:
                 log.info("registered the discovery handler %r at %s", new.name, new.address)
                 await self._keep([*others, new][-MAX_HANDLERS:])
@@ -97,18 +100,16 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
         """Each list that the handler sends, or why its stream ended. It is dialled again."""
         properties = {name: wire.ByteData(vec=value) for name, value in query.properties.items()}
         request = wire.DiscoverRequest(discovery_details=query.details, discovery_properties=properties)
-        what, backoff, reached = (
-            f"handler {endpoint.name} at {endpoint.address}",
-            Backoff(0.2, 10),
-            time.monotonic(),
-        )
-        while time.monotonic() - reached < FORGET_SECONDS:
+        what, backoff = f"handler {endpoint.name} at {endpoint.address}", Backoff(0.2, 10)
+        self._heard[endpoint] = time.monotonic()
+        while time.monotonic() - self._heard.get(endpoint, -math.inf) < FORGET_SECONDS:
             problem, began = WagidError(f"{what} ended its stream"), time.monotonic()
             try:
                 async with _dial(endpoint.address) as channel:
                     async for response in discovery_pb2_grpc.DiscoveryHandlerStub(channel).Discover(request):
                         if not isinstance(response, wire.DiscoverResponse):
                             raise WagidError(f"{what} sent a list that is not a valid message")
+                        self._heard[endpoint] = time.monotonic()
                         yield [_device(each, endpoint.shared) for each in response.devices]
             except grpc.aio.AioRpcError as error:
                 problem = transport.failure(what, error)
@@ -117,7 +118,7 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
             if lasted := time.monotonic() - began > 3 * seconds:
                 backoff.reset()
             if lasted or getattr(problem, "code", None) is not grpc.StatusCode.UNAVAILABLE:
-                reached = time.monotonic()
+                self._heard[endpoint] = time.monotonic()
             yield problem
             await asyncio.sleep(backoff.next())
         await self._keep([each for each in self._endpoints if each != endpoint])
@@ -133,7 +134,11 @@ class Handlers(discovery_pb2_grpc.RegistrationServicer):
 
     async def _keep(self, endpoints: list[Endpoint]) -> None:
         self._endpoints = endpoints
+        self._heard = {each: self._heard[each] for each in endpoints if each in self._heard}
         self._changed()
+        await asyncio.shield(self._save())  # The change cancels whoever follows an endpoint that has gone.
+
+    async def _save(self) -> None:
         async with self._saving:
             try:
                 data = [asdict(each) for each in self._endpoints]

@@ -62,14 +62,14 @@ class Holdings:
         self._answering_since, self._seen = math.inf, {}
 
     def expect(self) -> None:
-        """This node holds a slot: start asking, unless that is being done."""
+        """This node holds a slot, or may: start asking, unless that is being done."""
         if self._asleep:
             self._wake.set()
 
     async def follow(self, claims: Callable[[], list[Key]]) -> None:
-        """Keep asking for as long as this node `claims` any slot. A node that holds none asks nothing."""
+        """Keep asking until it is known that this node neither `claims` nor holds any slot."""
         while True:
-            self._asleep = not claims() and not self.holders
+            self._asleep = not (claims() or self.holders or self.problem)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None if self._asleep else self._pause):
                     await self._wake.wait()
@@ -96,7 +96,9 @@ class Holdings:
             except WagidError as error:
                 self.problem = f"slots are not freed until the kubelet says who holds them: {error}"
                 self.expect_restart()
-            self._pause = min(max(POLL_SECONDS, (time.thread_time() - spent) / DUTY), _LONGEST_SECONDS)
+                self.expect()
+            pause = 1.2 * self._pause if self.problem else (time.thread_time() - spent) / DUTY
+            self._pause = min(max(POLL_SECONDS, pause), _LONGEST_SECONDS)
 
     def _read(self, response: podresources_pb2.ListPodResourcesResponse, asked: float) -> None:
         self.holders, self._by_instance, self._initializing, self.problem = {}, {}, None, ""

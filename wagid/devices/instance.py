@@ -52,7 +52,7 @@ class Instance:
         def square(usage: Usage) -> Usage:
             used = in_use()
             unused = [use for use in self.slots.own(usage) if use not in used]
-            free = [use for use in unused if idle(use, self._claimed.get(use, self._started))]
+            free = {use for use in unused if idle(use, self._claimed.get(use, self._started))}
             return self.slots.restore(self.slots.release(usage, free), used)
 
         try:
@@ -70,7 +70,8 @@ class Instance:
         new: list[Use] = []
 
         def take(usage: Usage) -> Usage:
-            new[:] = [use for use in uses if use not in self.slots.own(usage)]
+            own = self.slots.own(usage)
+            new[:] = [use for use in uses if use not in own]
             return self.slots.take(usage, uses)
 
         if self.gone_at is not None:
@@ -129,9 +130,8 @@ async def claim_all(wanted: Sequence[tuple[Instance, Use]]) -> Callable[[], "asy
         return asyncio.shield(roll_back())
 
     try:
-        for instance in sorted(
-            grouped, key=lambda each: each.name
-        ):  # One order, so one of two nodes wins all.
+        # One order, so that one of two nodes wins all.
+        for instance in sorted(grouped, key=lambda each: each.name):
             if new := await instance.claim(grouped[instance]):
                 taken.append((instance, new))
     except BaseException:

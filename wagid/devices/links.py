@@ -5,7 +5,6 @@ A container keeps its first answer from Allocate for life, so that answer names 
 
 import contextlib
 import dataclasses
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -29,7 +28,7 @@ class Links:
             home.mkdir(exist_ok=True)
             for index, node in enumerate(device.nodes):
                 (home / "new").unlink(missing_ok=True)
-                (home / "new").symlink_to(os.path.realpath(node.host_path))
+                (home / "new").symlink_to(node.host_path)
                 nodes.append(dataclasses.replace(node, host_path=(home / "new").replace(home / str(index))))
             for extra in set(home.iterdir()) - {node.host_path for node in nodes}:
                 extra.unlink()

@@ -139,10 +139,19 @@ class Offer:
             granted.append([self.instances[home] for home in homes])
             wanted += [(self.instances[home], Use(id, pooled)) for home, id in zip(homes, ids, strict=True)]
         try:
+            if self._around.holdings.problem:
+                await self._catch_up(wanted)
             await claim_all(wanted)
         finally:
             self._around.holdings.wake()
         return granted
+
+    async def _catch_up(self, wanted: Sequence[tuple[Instance, Use]]) -> None:
+        """The kubelet is back. What its pods hold already comes before what it now asks for."""
+        await self._around.holdings.refresh()
+        for instance in {instance for instance, _ in wanted}:
+            held = self._used(instance.name) - {use for _, use in wanted}
+            await instance.settle(held.copy, lambda *_: False)
 
     async def _discover(self, handler: Handler, finders: Sequence[Finder], edited: bool) -> None:
         def tell(found: list[Device] | None, problems: list[str]) -> None:
@@ -211,7 +220,7 @@ class Offer:
         if self.claims():
             around.holdings.expect()
         own = (use.id for name in self._in_book() for use in self._own(name)) if dra else ()
-        return done and set(own) <= around.prepared.slots()
+        return done and all(map(around.prepared.claim_of, own))
 
     def _announce(self) -> None:
         for plugin in self._plugins.values():
@@ -247,15 +256,13 @@ class Offer:
 
     def _used(self, name: str) -> set[Use]:
         if self.configuration.dra:
-            return {Use(slot) for slot in self._around.prepared.slots() if instance_of(slot) == name}
+            return {Use(slot) for slot in self._around.prepared.of_instance(name)}
         pooled = names.resource(self.configuration.stem)
         return {Use(id, resource == pooled) for resource, id in self._around.holdings.of_instance(name)}
 
     def _idle(self, name: str, use: Use, claimed: float) -> bool:
         if self.configuration.dra:
-            return (
-                use.id not in self._around.prepared.slots() and time.monotonic() - claimed > PREPARE_SECONDS
-            )
+            return not self._around.prepared.claim_of(use.id) and time.monotonic() - claimed > PREPARE_SECONDS
         return self._around.holdings.idle(self._key(name, use), claimed)
 
     async def _forget(self) -> bool:

@@ -5,12 +5,12 @@ import json
 import logging
 import re
 from collections.abc import Mapping, Sequence
-from collections.abc import Set as AbstractSet
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from wagid.contracts.devices import Device
 from wagid.devices import names
+from wagid.devices.slots import instance_of
 from wagid.errors import WagidError
 from wagid.host import files
 from wagid.model import Json
@@ -52,7 +52,7 @@ class Prepared:
     def __init__(self, directory: Path) -> None:
         self.claims: dict[str, Sequence[str]] = {}  # The slots of each claim, by its UID.
         self._directory = directory
-        self._slots: AbstractSet[str] | None = None
+        self._index: dict[str, dict[str, str]] | None = None
         # One thread, so that a removal never overtakes the write of a cancelled call.
         self._writer = ThreadPoolExecutor(1, "cdi")
 
@@ -66,13 +66,17 @@ class Prepared:
                     "%s is damaged (%s); it is written again when its claim is next prepared", path, error
                 )
 
-    def slots(self) -> AbstractSet[str]:
-        if self._slots is None:
-            self._slots = {slot for slots in self.claims.values() for slot in slots if slot}
-        return self._slots
+    def of_instance(self, name: str) -> Mapping[str, str]:
+        """The slots that are prepared, each with the UID of a claim that holds it."""
+        if self._index is None:
+            self._index = {}
+            for uid, held in self.claims.items():
+                for slot in filter(None, held):
+                    self._index.setdefault(instance_of(slot), {}).setdefault(slot, uid)
+        return self._index.get(name, {})
 
     def claim_of(self, slot: str) -> str:
-        return next(uid for uid, held in self.claims.items() if slot in held) if slot in self.slots() else ""
+        return self.of_instance(instance_of(slot)).get(slot, "")
 
     def has(self, uid: str) -> bool:
         return self._path(uid).exists() and uid in self.claims
@@ -81,13 +85,13 @@ class Prepared:
         devices = [{"name": cdi_name(uid, slot), "containerEdits": each} for slot, each in by_slot.items()]
         text = json.dumps({"cdiVersion": "0.5.0", "kind": KIND, "devices": devices}, indent=2) + "\n"
         await self._change(uid, text.encode())
-        self.claims[uid], self._slots = list(by_slot), None
+        self.claims[uid], self._index = list(by_slot), None
 
     async def remove(self, uid: str) -> Sequence[str]:
         """Gives the slots that no claim holds any longer."""
         await self._change(uid, None)
-        held, self._slots = self.claims.pop(uid, ()), None
-        return [slot for slot in held if slot and slot not in self.slots()]
+        held, self._index = self.claims.pop(uid, ()), None
+        return [slot for slot in held if slot and not self.claim_of(slot)]
 
     def _path(self, uid: str) -> Path:
         if not _UID.fullmatch(uid):

@@ -62,23 +62,18 @@ class Slots:
 
     def pooled(self, usage: Usage) -> list[str]:
         """The ids held here, and one more if there is room: so a request for two means two devices."""
-        held = [use.id for use in self.own(usage) if use.pooled]
+        held = dict.fromkeys(use.id for use in self.own(usage) if use.pooled)
         unused = (id for number in itertools.count() if (id := f"{self.instance}-{number}") not in held)
-        return [*held, next(unused)] if self.free(usage) else held
+        return [*held, next(unused)] if self.free(usage) else [*held]
 
     def take(self, usage: Usage, uses: Iterable[Use]) -> dict[str, str]:
         """Raises Taken. What this node holds already is the kubelet's to hand out again."""
-        after = dict(usage)
-        for use in uses:
-            if use not in self.own(after):
-                free = [slot for slot in self.free(after) if use.pooled or slot == use.id]
-                if not free:
-                    holders = sorted({holder.rpartition(":")[2] for holder in after.values() if holder})
-                    raise Taken(
-                        f"{self.instance} has no free slot for {use.id}; it is held on {', '.join(holders)}"
-                    )
-                # From the far end, to leave the low slots to those who ask for them by name.
-                after[free[-1]] = f"C:{use.id}:{self.node}" if use.pooled else self.node
+        after, refused = self._place(usage, uses)
+        if refused:
+            holders = sorted({holder.rpartition(":")[2] for holder in after.values() if holder})
+            raise Taken(
+                f"{self.instance} has no free slot for {refused[0].id}; it is held on {', '.join(holders)}"
+            )
         return after
 
     def release(self, usage: Usage, uses: Collection[Use]) -> dict[str, str]:
@@ -87,13 +82,22 @@ class Slots:
 
     def restore(self, usage: Usage, uses: Iterable[Use]) -> dict[str, str]:
         """Record what pods here do use, wherever that overwrites nobody's claim."""
-        after = dict(usage)
-        for use in sorted(uses, key=lambda use: (use.pooled, use.id)):
-            try:
-                after = self.take(after, [use])
-            except Taken:
-                continue
-        return after
+        return self._place(usage, sorted(uses, key=lambda use: (use.pooled, use.id)))[0]
+
+    def _place(self, usage: Usage, uses: Iterable[Use]) -> tuple[dict[str, str], list[Use]]:
+        """The usage with all that fit, and those that do not."""
+        after, refused, own = dict(usage), [], self.own(usage)
+        missing = [use for use in dict.fromkeys(uses) if use not in own]
+        free = dict.fromkeys(self.free(usage) if missing else ())
+        for use in missing:
+            if use.pooled and free:  # From the far end, to leave the low slots to those who ask by name.
+                after[free.popitem()[0]] = f"C:{use.id}:{self.node}"
+            elif use.id in free:
+                del free[use.id]
+                after[use.id] = self.node
+            else:
+                refused.append(use)
+        return after, refused
 
 
 def prefer(
