@@ -22,6 +22,13 @@ for directory in /var/lib/wagid /var/lib/wagid-nodes /run/wagid /run/wagid-nodes
     remove "$directory"
 done
 
+# Memory volumes may live here, each node's with a link back to its run directory.
+for directory in /dev/shm/wagid-volumes-*; do
+    case "$(readlink "$directory/.linked-from")" in
+    /run/wagid/* | /run/wagid-nodes/*) [ ! -O "$directory" ] || remove "$directory" ;;
+    esac
+done
+
 # A kubelet may use these two as well, or have taken over since.
 for mark in /var/log/pods/*/.wagid-owner; do
     [ ! -f "$mark" ] || remove "${mark%/*}"

@@ -314,6 +314,8 @@ def test_an_upgrade_loses_no_request_and_never_mixes_releases(box):
 
 
 def test_removal_keeps_state_and_a_purge_deletes_it_but_not_through_a_mount(box):
+    add_pod(box, "in-memory", 8083, {"emptyDir": {"medium": "Memory"}})
+    serves(8083)
     box.run("systemctl start wagid@a; dpkg --remove wagid")
     assert not is_open(HELLO, ADDRESS)
     assert {box.show("ActiveState", unit) for unit in ("wagid", "wagid@a")} == {"inactive"}
@@ -332,6 +334,6 @@ def test_removal_keeps_state_and_a_purge_deletes_it_but_not_through_a_mount(box)
         f"{mounted}/data",
         "/var/log/pods/a-kubelets_pod_1/0.log",
     ]
-    assert box.run("find /var/lib /run /etc/systemd/system/*.wants -maxdepth 1 -name 'wagid*'") == ""
+    assert box.run("find /var/lib /run /dev/shm /etc/systemd/system/*.wants -maxdepth 1 -name 'wagid*'") == ""
     assert box.run("find /etc/wagid -name config.yaml") == ""
     assert box.path("/etc/wagid/manifests/hello.json").exists()
