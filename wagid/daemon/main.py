@@ -65,7 +65,17 @@ class Daemon:
                 self._manager.stopping("draining" if ending is Ending.STOP else "restarting")
             if ending is Ending.STOP:
                 await self._until_another_signal(drain)
-        return ending
+        return await self._exec_unless_signalled() if ending is Ending.EXEC else ending
+
+    async def _exec_unless_signalled(self) -> Ending:
+        """A signal that came meanwhile wins: systemd sends it once, and the next daemon would not hear it."""
+        for number in _SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        await asyncio.sleep(0.001)  # The loop delivers those that are caught already.
+        while not self._endings.empty():
+            if (ending := self._endings.get_nowait()) is not Ending.EXEC:
+                return ending
+        return Ending.EXEC
 
     async def _start(self, context: Context, checkpoints: Checkpoints) -> _Started:
         if context.config.devices_only:
