@@ -9,12 +9,11 @@ from collections import Counter
 
 from tests.faults import jobs
 from tests.faults.manifests import FEATURES, Manifests
-from tests.support.cluster_admin import Refusal
 from tests.support.node import is_ready
 from tests.support.waiting import until
 
 STEADY = {
-    "files": ("configMap", "secret", "emptyDir"),
+    "files": ("configMap", "secret", "emptyDir", "memory"),
     "device": ("device", "csi", "secret"),
     "claim": ("claim", "pvc", "secret"),
 }
@@ -30,7 +29,6 @@ class Churn:
         self.created = Counter()
         self.passing = []  # Handlers of the stream that were Ready at the last look.
         self.paused = threading.RLock()
-        self.error = None
         self._rig, self._random = rig, random.Random(seed)
         self._manifests = Manifests(rig, self.ledger.directory)
         self._images = [rig.push(f"passing-{number}") for number in range(3)]
@@ -115,11 +113,8 @@ class Churn:
     def _run(self):
         while not self._over.wait(PAUSE):
             with self.paused, contextlib.suppress(OSError, http.client.HTTPException):
-                try:
-                    if self._rig.api_up:
-                        self._step()
-                except Refusal as refusal:
-                    self.error = refusal
+                if self._rig.api_up:
+                    self._step()
 
     def _step(self):
         draw, done = self._random, self.look()

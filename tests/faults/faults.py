@@ -20,12 +20,15 @@ class Faults:
 
     def kill_workers(self):
         """With the processes of running commands."""
-        job = self._churn.held_job()
+        job, workers = self._churn.held_job(), self._rig.workers()
+        self._churn.look()  # Only a Job whose end is unreported may run again.
         for child in self._rig.children():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(child.pid, signal.SIGKILL)
         self._churn.ledger.after_kill()
         self._churn.finish(job)
+        assert self._churn.ledger.runs(job) == "ssf", f"{job} was not killed, or not just once"
+        assert workers and not {*workers} & {*self._rig.workers()}, "a worker was not killed"
 
     def kill_daemon(self):
         """A pod with volumes and a device is deleted while the daemon is away."""

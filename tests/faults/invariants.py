@@ -122,8 +122,10 @@ def mounts(scene):
             published.add(call["request"]["target_path"])
         elif call["method"] == "NodeUnpublishVolume":
             published.discard(call["request"]["target_path"])
-    owners = [_UID.search(target)[0] for target in published]
-    yield from _differences("the CSI volume of", owners, _uids(scene.using("csi", "pvc")))
+    owners, users = [_UID.search(target)[0] for target in published], _uids(scene.using("csi", "pvc"))
+    yield from _differences("the CSI volume of", owners, users)
+    recorded = [record["pod_uid"] for record in scene.records("plugin-state/csi-volumes")]
+    yield from _differences("the CSI record of", recorded, users)
     yield from _differences("the mount", processes.mount_points(), scene.rig.mounts)
 
 
@@ -141,13 +143,15 @@ def children(scene):
 def files(scene):
     node, live, known = scene.node, set(_uids(scene.live)), set(_uids(scene.pods))
     lasting = (node.data_dir / "checkpoints", node.logs_dir)  # These stay until the Pod object goes.
-    for root in (node.data_dir, node.run_dir, node.logs_dir, node.kubelet_dir):
+    for root in (node.data_dir, node.run_dir, node.logs_dir, node.kubelet_dir, scene.rig.tmpfs_dir):
         for folder, directories, names in os.walk(root):
             owners = known if Path(folder) in lasting else live
             for name in directories + names:
                 orphan = (uid := _UID.search(name)) and uid[0] not in owners and ".damaged-" not in name
                 if orphan or name.endswith(".tmp") or folder.endswith("images/scratch"):
                     yield f"{folder}/{name} is left over"
+    if len(homes := os.listdir(scene.rig.tmpfs_dir)) != 1:
+        yield f"volumes in memory have {len(homes)} homes"
     for target in scene.held():
         orphan = (uid := _UID.search(target)) and uid[0] not in live
         if orphan or (target.endswith("(deleted)") and target.startswith(str(node.directory))):
@@ -155,16 +159,21 @@ def files(scene):
 
 
 def damage(scene):
+    said = scene.log[scene.rig.logged :]
     for path, needed in scene.rig.damaged_state.items():
         if not any(path.parent.glob(f"{path.name}.damaged-*")):
             yield f"{path} was not set aside"
-        if f"{path} is damaged" not in scene.log:
+        if f"{path} is damaged" not in said:
             yield f"the log does not say that {path} is damaged"
         if needed and not _is_json(path):
             yield f"{path} was not made again"
     for path, size in scene.rig.damaged_cache.items():
         if not path.exists() or path.stat().st_size != size:
             yield f"{path} was not rebuilt"
+        # An image and compiled code go by their digests, and a volume by its directory.
+        name = re.search(r"[0-9a-f]{64}|$", str(path))[0] or str(path).partition("/..data")[0]
+        if not any(name in line and " is damaged" in line for line in said.splitlines()):
+            yield f"{path} was not reported"
 
 
 def _is_json(path):
@@ -177,8 +186,7 @@ def _is_json(path):
 def crashes(scene):
     if (at := scene.log.find("Traceback (most recent call last)")) >= 0:
         yield scene.log[max(at - 300, 0) : at + 3000]
-    if scene.churn.error:
-        yield f"the API server refused the workload: {scene.churn.error}"
+    yield from (f"a thread of the harness ended: {error}" for error in scene.rig.errors)
 
 
 CHECKS = (serving, jobs, ports, addresses, devices, mounts, children, files, damage, crashes)

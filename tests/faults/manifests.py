@@ -7,14 +7,14 @@ from tests.support.node import container, pod
 from tests.support.plugins import DRA_API, RESOURCE, bound_claim
 
 PORT = 8000
-FEATURES = ("configMap", "secret", "emptyDir", "csi", "device", "claim")
+FEATURES = ("configMap", "secret", "emptyDir", "memory", "csi", "device", "claim")
 # What a handler must answer for each feature, besides its own name.
 WORDS = {
     "configMap": ["from-map"],
     "secret": ["from-secret", "from-secret"],  # In a file and in a variable.
     "device": ["IDS=dev-"],
     "claim": ["CLAIM_A="],
-    **{writable: ["once;"] for writable in ("emptyDir", "csi", "pvc")},
+    **{writable: ["once;"] for writable in ("emptyDir", "memory", "csi", "pvc")},
 }
 
 
@@ -35,6 +35,7 @@ class Manifests:
             "configMap": {"configMap": {"name": "map"}},
             "secret": {"secret": {"secretName": "secret"}},
             "emptyDir": {"emptyDir": {}},
+            "memory": {"emptyDir": {"medium": "Memory"}},
             "csi": {"csi": {"driver": rig.plugin.name}},
             "pvc": {"persistentVolumeClaim": claim["persistentVolumeClaim"]},
             "ledger": {"hostPath": {"path": str(ledger), "type": "Directory"}},

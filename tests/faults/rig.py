@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
+import traceback
 from pathlib import Path
 
 from tests.faults import processes
@@ -48,6 +50,10 @@ def mount_tmpfs(directory, size):
 class Rig(contextlib.ExitStack):
     def build(self):
         assert os.getpid() == 1, "the rig needs namespaces of its own"
+        self.errors = []  # A thread that ends unseen would leave a soak without churn or load.
+        threading.excepthook = lambda end: self.errors.append(
+            "".join(traceback.format_exception(end.exc_value))
+        )
         for command in ("link set lo up", f"address add {NODE_IP}/32 dev lo"):
             subprocess.run(["ip", *command.split()], check=True)
         self.directory = Path(tempfile.mkdtemp(prefix="wagid-"))
@@ -62,9 +68,18 @@ class Rig(contextlib.ExitStack):
         self._start_node()
         self._start_plugin()
         self.mounts = processes.mount_points()
+        self.forget_damage()
+        return self
+
+    def forget_damage(self):
+        """So that what was set aside and logged for one fault does not count for the next."""
         self.damaged_state = {}  # Whether each file has to be made again.
         self.damaged_cache = {}  # The size that each file had.
-        return self
+        self.logged = len(self.node.log())
+        for root in (self.node.data_dir, self.node.run_dir):
+            for folder, _, names in os.walk(root):
+                for name in filter(lambda name: ".damaged-" in name, names):
+                    Path(folder, name).unlink(missing_ok=True)
 
     def path(self, resource, name="", group="api/v1"):
         return f"/{group}/namespaces/{self.namespace}/{resource}/{name}".rstrip("/")
@@ -111,9 +126,11 @@ class Rig(contextlib.ExitStack):
 
     def _start_node(self):
         flags = [f"--{name}={value}" for name, value in FLAGS.items()]
-        flags += ["--insecure-registries", self.relay.host]
+        self.tmpfs_dir = self.directory / "shm"
+        flags += ["--insecure-registries", self.relay.host, "--tmpfs-dir", self.tmpfs_dir]
         self.node = Node(self.directory, self.cluster, flags, name="node", ip=NODE_IP)
-        for directory, size in ((self.node.data_dir, "64m"), (self.node.run_dir, "16m")):
+        sizes = {self.node.data_dir: "64m", self.node.run_dir: "16m", self.tmpfs_dir: "16m"}
+        for directory, size in sizes.items():
             mount_tmpfs(directory, size)
             self.callback(subprocess.run, ["umount", "--lazy", directory])
         self.node.start()

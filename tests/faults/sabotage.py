@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import threading
 import uuid
 
 import grpc
@@ -30,6 +31,8 @@ def findings(rig, churn):
         _plant_files(rig, churn)
         _plant_sockets(rig, stack)
         _plant_mounts(rig, stack)
+        (doomed := threading.Thread(target=int, args=["planted"])).start()
+        doomed.join()
         stack.callback(subprocess.Popen(["sleep", "600"]).kill)
         (rig.node.hooks / "leaky.py").write_text(_LEAKY_HOOK.format(directory=str(rig.node.data_dir)))
         until(lambda: memory.sample(rig)["descriptors"] >= samples[0]["descriptors"] + 64, "the leaky hook")
@@ -44,15 +47,15 @@ def _plant_files(rig, churn):
     (node.data_dir / "checkpoints" / ".half.tmp").touch()
     leases = node.data_dir / "network" / "leases"
     shutil.copy(leases / f"{uid}.json", leases / "copy.json")
-    holder = next(node.data_dir.glob("plugin-state/device-holders/*.json"))
-    shutil.copy(holder, holder.with_name("copy.json"))
+    for kind in ("device-holders", "csi-volumes"):
+        record = next(node.data_dir.glob(f"plugin-state/{kind}/*.json"))
+        shutil.copy(record, record.with_name("copy.json"))
+    (rig.tmpfs_dir / str(stranger)).mkdir()
     (node.cdi_dir / f"{stranger}.json").touch()
     with (churn.ledger.directory / churn.ledger.started[0]).open("a") as runs:
         runs.write("sf")
     # Damage that the daemon has no cause to notice.
     checkpoint, code = node.data_dir / "checkpoints" / f"{uid}.json", node.data_dir / "unused.code"
-    for earlier in checkpoint.parent.glob(f"{checkpoint.name}.damaged-*"):
-        earlier.unlink()
     os.truncate(checkpoint, 10)
     code.touch()
     rig.damaged_state, rig.damaged_cache = {checkpoint: True, leases / "copy.json": False}, {code: 1}

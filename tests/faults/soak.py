@@ -32,6 +32,7 @@ class Soak:
         self._churn.start()
         self._load = Load(self._churn.steady, lambda: self._churn.passing)
         self._settle()
+        self._load.reset()
         halfway = time.monotonic() + seconds / 2
         print(f"{'fault':26}{'requests':>9}{'failed':>8}{'longest silence':>17}{'took':>8}", flush=True)
         for count, name in enumerate(self._shuffled(names)):
@@ -45,6 +46,8 @@ class Soak:
         until(lambda: set(ledger.started) <= self._churn.look(), "every Job to finish", 2 * DEADLINE)
         self._settle()
         self._load.stop()
+        failures = self._load.tally()[1]
+        assert not failures, f"requests failed after the last fault: {failures[:5]}"
         self.report["created"] = self._churn.created
         print(
             f"{self._churn.created['handlers']} handlers and {self._churn.created['jobs']} Jobs came and went"
@@ -57,17 +60,17 @@ class Soak:
             yield from self._random.sample(names, len(names))
 
     def _inject(self, name):
-        self._load.reset()
         time.sleep(CHURN_SECONDS)
         self.report["during"], began = name, time.monotonic()
         getattr(self._faults, name)()
         self._settle()
         took, (requests, failures, silence) = time.monotonic() - began, self._load.tally()
+        self._load.reset()
         print(f"{name:26}{requests:9}{len(failures):8}{silence:15.2f} s{took:6.1f} s", flush=True)
         assert not (failures and name in faults.HARMLESS), f"requests failed: {failures[:5]}"
         wrong = [failure for failure in failures if ": 200 " in failure]
         assert not wrong, f"wrong answers: {wrong[:5]}"
-        self._rig.damaged_state, self._rig.damaged_cache = {}, {}
+        self._rig.forget_damage()
         self.report["faults"].append({"name": name, "requests": requests, "failed": len(failures)})
 
     def _settle(self):

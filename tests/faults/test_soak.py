@@ -15,11 +15,17 @@ PLANTED = {
     "ports": ["the listener ('0.0.0.0', 6999) is left over", "the node's port 6999 is left over"],
     "addresses": ["the lease of 10.99.0."],
     "devices": ["records in device-holders", "the prepared claim"],
-    "mounts": ["the CSI volume of", "/stray is left over"],
+    "mounts": ["the CSI volume of", "the CSI record of", "/stray is left over"],
     "children": ["sleep 600"],
-    "files": ["/disk-volumes/", ".half.tmp is left over", "(deleted) is still open"],
-    "damage": ["was not set aside", "the log does not say", "was not made again", "was not rebuilt"],
-    "crashes": ["Traceback"],
+    "files": ["/disk-volumes/", "/shm/", "have 2 homes", ".half.tmp is left over", "(deleted) is still open"],
+    "damage": [
+        "was not set aside",
+        "the log does not say",
+        "was not made again",
+        "was not rebuilt",
+        "was not reported",
+    ],
+    "crashes": ["Traceback", "a thread of the harness ended"],
     "memory": ["bytes grew", "descriptors grew"],
 }
 
