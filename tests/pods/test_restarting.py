@@ -1,6 +1,5 @@
 """Static pods, and what a stop, a restart and a crash of the daemon do to pods."""
 
-import json
 import shutil
 import signal
 from pathlib import Path
@@ -157,7 +156,10 @@ def test_a_damaged_checkpoint_is_set_aside_and_nothing_runs_twice(
         assert node.request(8000).status == 200
         assert (directory / "runs").read_text() == "x"
         assert f"{path} is damaged" in node.log()
-        assert "is damaged" in json.loads(node.local("/status"))["problems"][0]
+        [aside] = path.parent.glob("*.damaged-*")
+        assert f"{aside} is a damaged checkpoint" in node.local("/status")
+        aside.unlink()
+        assert "damaged" not in node.local("/status")
 
 
 async def test_the_first_checkpoint_format_still_opens(tmp_path):

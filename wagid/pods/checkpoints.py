@@ -36,17 +36,20 @@ class Checkpoints:
         self._dirty: dict[str, PodRecord | None] = {}  # None removes the file.
         self._writers: dict[str, asyncio.Task[OSError | None]] = {}
         self._set_aside: set[str] = set()  # Pods with a damaged copy of their secrets.
-        self.damaged: list[str] = []
+        self._damaged: list[Path] = []
+
+    @property
+    def damaged(self) -> list[str]:
+        """A problem for each checkpoint that was set aside, until its file is deleted."""
+        advice = "The pod's past is taken from the API server, if it has one. Delete the file"
+        return [f"{path} is a damaged checkpoint. {advice}" for path in self._damaged if path.exists()]
 
     def load(self) -> Iterator[PodRecord]:
         for path in sorted(self._directory.glob("*.json")):
-            try:
-                data = state.load(path, "pod", VERSION)
-            except state.Damaged as error:
-                self.damaged.append(f"{error}. The pod's past is taken from the API server, if it has one")
-            else:
-                if data is not None:
+            with contextlib.suppress(state.Damaged):
+                if (data := state.load(path, "pod", VERSION)) is not None:
                     yield PodRecord.from_json(data)
+        self._damaged = sorted(self._directory.glob("*.damaged-*"))
 
     def save_soon(self, record: PodRecord) -> None:
         self._mark(record.pod.uid, record)
