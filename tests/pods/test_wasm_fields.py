@@ -29,7 +29,7 @@ def test_the_table_has_every_field_that_the_api_server_knows_and_no_other(cluste
         nested = {"securityContext"} if "." not in holder else set()
         assert set(fields.SUPPORTED[holder].split()) | limited | nested == set(properties(name))
     for path in fields.LIMITS:
-        holder, *steps = path.removesuffix(".ephemeral-storage").split(".")
+        holder, *steps = path.split(".")
         known = properties(SCHEMAS[holder])
         for step in steps:
             field = known[step].get("items", known[step])
@@ -60,6 +60,7 @@ def test_a_restricted_pod_is_quiet_and_a_misspelt_field_is_not():
         securityContext={"seccompProfile": {"type": "RuntimeDefault"}},
     )
     pod.containers[0]["securityContext"] = {"capabilities": {"drop": ["ALL"]}, "runAsNonRoot": True}
+    pod.containers[0]["resources"] = {"limits": {"ephemeral-storage": "1Gi"}}
     assert fields.check(pod) == []
     pod.containers[0].update(argz=[], securityContext={"runAsUser": 0})
     assert [note.split()[0] for note in fields.check(pod)] == [

@@ -24,7 +24,7 @@ SUPPORTED = {
     "container": """
         args command env envFrom image imagePullPolicy lifecycle livenessProbe name ports readinessProbe
         resources restartPolicy restartPolicyRules startupProbe terminationMessagePath
-        terminationMessagePolicy volumeDevices volumeMounts workingDir
+        terminationMessagePolicy volumeMounts workingDir
     """,
     "container.securityContext": "allowPrivilegeEscalation capabilities readOnlyRootFilesystem runAsNonRoot",
 }
@@ -46,6 +46,8 @@ _PROCESS = Limit("guests are not processes")
 _NAMES = Limit("outbound HTTP uses the node's resolver, or the cluster DNS")
 _STDIN = Limit("nothing can attach to a container; use kubectl exec")
 _HOST = Limit("probes and hooks reach only the pod itself")
+_HOSTNAME = Limit("HOSTNAME is spec.hostname, or the pod's name")
+_LINUX = Limit("this node runs Wasm on Linux")
 _GRPC = Limit("a guest cannot serve gRPC", refused=True)
 
 LIMITS = {
@@ -57,9 +59,9 @@ LIMITS = {
     "spec.hostPID": _PROCESS,
     "spec.hostUsers": _USER,
     "spec.shareProcessNamespace": _PROCESS,
-    "spec.hostnameOverride": Limit("HOSTNAME is spec.hostname, or the pod's name"),
-    "spec.setHostnameAsFQDN": Limit("HOSTNAME is spec.hostname, or the pod's name"),
-    "spec.os.name": Limit("this node runs Wasm on Linux", refused=True, unless=("linux",)),
+    "spec.hostnameOverride": _HOSTNAME,
+    "spec.setHostnameAsFQDN": _HOSTNAME,
+    "spec.os.name": Limit(_LINUX.why, refused=True, unless=("linux",)),
     "spec.resources": Limit("its requests are counted, but only a container's limits are enforced"),
     "spec.securityContext.supplementalGroups": _USER,
     "spec.securityContext.supplementalGroupsPolicy": _USER,
@@ -74,7 +76,7 @@ LIMITS = {
             "appArmorProfile": _SANDBOX,
             "seccompProfile": _SANDBOX,
             "seLinuxOptions": _SANDBOX,
-            "windowsOptions": Limit("this node runs Wasm on Linux"),
+            "windowsOptions": _LINUX,
         }.items()
     },
     "container.securityContext.privileged": _PRIVILEGE,
@@ -84,7 +86,7 @@ LIMITS = {
     "container.stdinOnce": _STDIN,
     "container.tty": _STDIN,
     "container.resizePolicy": Limit("new resources apply when the container next starts"),
-    "container.resources.limits.ephemeral-storage": Limit("only an emptyDir's sizeLimit is enforced"),
+    "container.volumeDevices": Limit("a guest cannot open a raw block device", refused=True),
     "container.ports.protocol": Limit("a guest serves only HTTP over TCP", unless=("TCP",)),
     "container.env.valueFrom.fileKeyRef": Limit("variables cannot be read from files", refused=True),
     "container.lifecycle.stopSignal": Limit("WASI has no signals"),
@@ -103,7 +105,8 @@ _KUBE_PROXY = re.compile(r"(^|/)kube-proxy(-[a-z0-9]+)?([:@][^/]*)?$")
 
 def check(pod: Pod) -> list[str]:
     """A sentence for each field that is not honoured. Raises Refused if the pod cannot run without one."""
-    refused, reported = support.refused(pod), support.reported(pod)
+    refused = {problem.partition(": ")[0]: problem for problem in support.refused(pod)}  # By field.
+    reported = support.reported(pod)
     holders = [("spec", "spec", pod.spec)]
     for group in ("initContainers", "containers"):
         for spec in pod.spec.get(group) or []:
@@ -113,11 +116,12 @@ def check(pod: Pod) -> list[str]:
                 raise Refused(message, "UnsupportedImage")
     for path, shown, holder in holders:
         for where, limit in _limited(holder, path, shown):
-            (refused if limit.refused else reported).append(
-                f"{where} is {'not supported' if limit.refused else 'ignored'}: {limit.why}"
-            )
+            if limit.refused:
+                refused[where] = f"{where} is not supported: {limit.why}"
+            else:
+                reported.append(f"{where} is ignored: {limit.why}")
     if refused:
-        raise Refused("; ".join(refused), "UnsupportedField")
+        raise Refused("; ".join(refused.values()), "UnsupportedField")
     return reported
 
 
