@@ -1,4 +1,4 @@
-"""Doubling delays between attempts."""
+"""Pacing: doubling delays between attempts, and a limit on a rate."""
 
 from dataclasses import dataclass
 
@@ -18,3 +18,19 @@ class Backoff:
 
     def reset(self) -> None:
         self.failures = 0
+
+
+@dataclass(slots=True)
+class Bucket:
+    """A token bucket: `burst` at once, and `rate` a second from then on."""
+
+    burst: float
+    rate: float
+    used: float = 0.0
+    at: float = 0.0
+
+    def take(self, now: float) -> bool:
+        self.used, self.at = max(0.0, self.used - max(0.0, now - self.at) * self.rate), now
+        allowed = self.used + 1 <= self.burst
+        self.used += allowed
+        return allowed

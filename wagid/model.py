@@ -14,6 +14,13 @@ CONFIG_MIRROR = "kubernetes.io/config.mirror"
 MANIFEST = "wagid/manifest"  # On a static pod: the file that it came from.
 
 
+def without_nulls(given: Any) -> Any:
+    """For a mapping in which null means absent, as where Go writes an empty list. Other values pass."""
+    if isinstance(given, dict):
+        return {key: value for key, value in given.items() if value is not None}
+    return given
+
+
 @dataclass(frozen=True, slots=True)
 class Pod:
     """A Pod as the API server (or a static manifest) gave it. Treat `raw` as read-only."""
@@ -54,6 +61,11 @@ class Pod:
     @property
     def init_containers(self) -> list[Json]:
         return self.spec.get("initContainers") or []
+
+    @property
+    def sidecars(self) -> list[Json]:
+        """The init containers that keep running beside the others."""
+        return [spec for spec in self.init_containers if spec.get("restartPolicy") == "Always"]
 
     @property
     def containers(self) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Kubernetes quantities, Go durations and RFC 3339 times."""
+"""Values as text: Kubernetes quantities, Go durations, RFC 3339 times and addresses."""
 
 import math
 import re
@@ -69,3 +69,8 @@ def timestamp(seconds: float) -> str:
 def epoch(text: str) -> float:
     """Epoch seconds of an RFC 3339 time. Raises ValueError."""
     return datetime.fromisoformat(text).timestamp()
+
+
+def authority(host: str, port: int | str) -> str:
+    """`host:port`, with an IPv6 address in brackets."""
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -129,7 +129,7 @@ async def connected(work):
     near, far = socket.socketpair()
     reader, writer = await asyncio.open_connection(sock=near)
     far_reader, far_writer = await asyncio.open_connection(sock=far)
-    running = asyncio.create_task(spdy.Session(far_reader, far_writer, "test").run(work))
+    running = asyncio.create_task(spdy.Session(far_reader, far_writer).run(work))
     try:
         yield reader, writer, running
     finally:

@@ -74,6 +74,27 @@ async def test_the_lease_is_renewed_and_an_unchanged_node_is_not_written(cluster
         assert one.node()["status"] == first["status"]
 
 
+async def test_heartbeats_do_not_wait_behind_pod_work(cluster, member):
+    async with member(api_concurrency=1) as one:
+        await one.until()
+        api, mine = one.cluster.api, f"spec.nodeName={one.name}"
+        endless = asyncio.create_task(api.get("/api/v1/pods", fieldSelector=mine, watch=True))
+        behind = asyncio.create_task(api.get("/api/v1/pods", fieldSelector=mine))
+        versions = set()
+
+        def renewed():
+            if found := cluster.get(f"{lease.LEASES}/{one.name}"):
+                versions.add(found["spec"]["renewTime"])
+            return len(versions) > 3
+
+        one.reload(node_labels={"written": "meanwhile"})
+        await one.until(lambda node: "written" in node["metadata"]["labels"])
+        await eventually(renewed)
+        assert not (endless.done() or behind.done())
+        endless.cancel()
+        await behind
+
+
 async def test_a_deleted_node_is_registered_again(cluster, member):
     async with member() as one:
         old = (await one.until())["metadata"]["uid"]
@@ -151,7 +172,7 @@ async def test_repeated_events_are_counted(cluster, namespace, member):
         pod = bind(cluster, namespace, one.name, "a")
         path = f"/api/v1/namespaces/{namespace}/events"
         for count in (1, 2):
-            one.cluster.events.warning(pod, "BackOff", "again", "main")
+            one.cluster.events.send(pod, "Warning", "BackOff", "again", "main")
             await eventually(
                 lambda n=count: [each.get("count") for each in cluster.get(path)["items"]] == [n]
             )

@@ -98,8 +98,8 @@ class Stream:
 
 
 class Session:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, protocol: str) -> None:
-        self._reader, self._writer, self.protocol = reader, writer, protocol
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
         self._encoder = frames.Encoder()
         self._streams: dict[int, Stream] = {}
         self._opened: asyncio.Queue[Stream] = asyncio.Queue()
@@ -230,5 +230,5 @@ async def serve(
                 b"HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: SPDY/3.1\r\n"
                 + f"{_PROTOCOL_HEADER}: {protocol}\r\n\r\n".encode()
             )
-            await Session(reader, writer, protocol).run(work)
+            await Session(reader, writer).run(work)
     return web.StreamResponse()

@@ -13,7 +13,7 @@ from wagid.api.spdy_dictionary import DICTIONARY
 # For a control frame, and for its headers once inflated. kubectl's are under 100 bytes.
 MAX_CONTROL_BYTES = 16 * 1024
 
-REFUSED_STREAM, CANCEL = 3, 5
+REFUSED_STREAM = 3
 _VERSION = 0x8003  # The control bit, and version 3.
 _SYN_STREAM, _SYN_REPLY, _RST_STREAM, _PING, _GOAWAY, _HEADERS = 1, 2, 3, 6, 7, 8
 _FIN = 1

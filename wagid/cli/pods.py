@@ -32,7 +32,7 @@ def main(arguments: argparse.Namespace) -> int:
 def row(pod: Pod, now: float) -> list[str]:
     status = pod.raw["status"]
     entries = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
-    lasting = {container["name"] for container in pod.containers} | _sidecars(pod)
+    lasting = {container["name"] for container in pod.sidecars + pod.containers}
     ready = sum(entry["name"] in lasting and bool(entry.get("ready")) for entry in entries)
     created = pod.metadata.get("creationTimestamp") or status.get("startTime")
     reason, message = state(pod)
@@ -46,12 +46,6 @@ def row(pod: Pod, now: float) -> list[str]:
         status.get("podIP") or "<none>",
         message.strip().partition("\n")[0],
     ]
-
-
-def _sidecars(pod: Pod) -> set[str]:
-    return {
-        container["name"] for container in pod.init_containers if container.get("restartPolicy") == "Always"
-    }
 
 
 def _stopped(entry: Json) -> Json:
@@ -71,7 +65,7 @@ def state(pod: Pod) -> tuple[str, str]:
         return status["reason"], status.get("message", "")
     for done, entry in enumerate(status.get("initContainerStatuses", ())):
         why = _stopped(entry)
-        if entry["name"] in _sidecars(pod):
+        if any(entry["name"] == container["name"] for container in pod.sidecars):
             if entry.get("started") or phase != "Pending":
                 continue
         elif entry["state"].get("terminated", {}).get("exitCode") == 0:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from wagid.backoff import Bucket
 from wagid.model import Json
 
 T = TypeVar("T")
@@ -15,22 +16,6 @@ SIMILAR_LIMIT = 10  # Different messages for one reason before they are combined
 SIMILAR_SECONDS = 600  # ...unless it has been quiet for this long.
 REMEMBERED = 4096
 MAX_MESSAGE = 4096  # Characters.
-
-
-@dataclass(slots=True)
-class Bucket:
-    """A token bucket: `burst` at once, and `rate` a second from then on."""
-
-    burst: float
-    rate: float
-    used: float = 0.0
-    at: float = 0.0
-
-    def take(self, now: float) -> bool:
-        self.used, self.at = max(0.0, self.used - max(0.0, now - self.at) * self.rate), now
-        allowed = self.used + 1 <= self.burst
-        self.used += allowed
-        return allowed
 
 
 @dataclass(slots=True, eq=False)

@@ -7,9 +7,9 @@ import time
 from collections import OrderedDict
 
 from wagid import units
-from wagid.backoff import Backoff
+from wagid.backoff import Backoff, Bucket
 from wagid.cluster.client import Api, ApiError, Conflict, NotFound, Unreachable
-from wagid.cluster.correlation import Bucket, Correlator, Series
+from wagid.cluster.correlation import Correlator, Series
 from wagid.model import Json, Pod
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _FLUSH_SECONDS = 1
 
 
 class EventSink:
-    """Use it on the event loop only. It is also a `model.Events`."""
+    """Use it on the event loop only."""
 
     def __init__(self, api: Api, node_name: str, rate: float = 50) -> None:
         self._api = api.lane(1)
@@ -41,12 +41,6 @@ class EventSink:
             init = any(each["name"] == container for each in pod.init_containers)
             subject["fieldPath"] = f"spec.{'initContainers' if init else 'containers'}{{{container}}}"
         self._add(subject, type, reason, message)
-
-    def normal(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None:
-        self.send(pod, "Normal", reason, message, container)
-
-    def warning(self, pod: Pod, reason: str, message: str, container: str | None = None) -> None:
-        self.send(pod, "Warning", reason, message, container)
 
     def about_node(self, type: str, reason: str, message: str) -> None:
         # `kubectl describe node` looks for the name in place of the UID, since that is what kubelets send.

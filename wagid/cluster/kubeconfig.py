@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from wagid import units
 from wagid.errors import WagidError
 from wagid.host import documents, files
 from wagid.model import Json
@@ -104,8 +105,7 @@ def write(path: Path, config: Kubeconfig) -> None:
 
 def of_service_account(directory: Path, host: str, port: str) -> Kubeconfig:
     """What a pod is given to reach the API server with."""
-    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    found = server({"server": address, "certificate-authority": "ca.crt"}, directory)
+    found = server({"server": units.authority(host, port), "certificate-authority": "ca.crt"}, directory)
     return Kubeconfig(found, _user({"tokenFile": "token"}, directory), account=directory)
 
 

@@ -50,10 +50,6 @@ class Node:
         """Call back with each new version of the Node. One that was registered again has a new UID."""
         self._callbacks.append(callback)
 
-    @property
-    def pressure(self) -> frozenset[str]:
-        return frozenset() if self.facts.shape.capacity else self.facts.pressure
-
     def allocatable(self) -> dict[str, str]:
         """What pods may request, with any extended resources that an administrator added."""
         present = ((self.current or {}).get("status") or {}).get("allocatable") or {}

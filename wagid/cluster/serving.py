@@ -43,11 +43,6 @@ class Serving:
         self.context = self._current
         self.context.sni_callback = self._choose  # It is called for clients that name no server, too.
 
-    @property
-    def waiting_for(self) -> str:
-        """The signing request that somebody has to approve, if any."""
-        return self._applicant.waiting_for
-
     async def follow_files(self) -> None:
         paths = (self._config.cert_file, self._config.private_key_file, self._config.client_ca_file)
         if directories := {path.parent for path in paths if path}:

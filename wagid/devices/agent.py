@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from wagid import units
 from wagid.cluster.client import Api
 from wagid.config import Config
 from wagid.contracts.devices import DeviceBackend, DeviceQuery
@@ -27,6 +28,7 @@ from wagid.devices.slots import instance_of
 from wagid.devices.sources import Sources
 from wagid.errors import WagidError
 from wagid.model import Json
+from wagid.plugins import waiting
 from wagid.plugins.layout import Layout
 
 log = logging.getLogger(__name__)
@@ -97,7 +99,7 @@ class Agent:
 
     async def close(self) -> None:
         """Instances, slices and CDI files stay, for the next daemon and the pods that outlive this one."""
-        await asyncio.gather(*map(kubelet.cancel, self._tasks.values()))
+        await waiting.cancel(self._tasks.values())
         await asyncio.gather(*(offer.close(withdraw=False) for offer in self.offers.values()))
         await self._handlers.close()
 
@@ -250,7 +252,7 @@ class Agent:
             "namespace": namespace,
             "name": name,
         }
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        now = units.timestamp(time.time())
         event = {
             "metadata": {"generateName": f"{name[:200]}-"},
             "involvedObject": {**about, "uid": mirror.items[name]["metadata"]["uid"]},

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from wagid.cluster.client import Api, Conflict, NotFound
 from wagid.devices import names
-from wagid.devices.sources import Mirror
+from wagid.devices.mirror import Mirror
 from wagid.errors import WagidError
 from wagid.model import Json
 

@@ -10,7 +10,7 @@ from pydantic.alias_generators import to_camel
 
 from wagid.devices import names
 from wagid.errors import WagidError
-from wagid.model import Json
+from wagid.model import Json, without_nulls
 
 ALLOCATION = "wagid/allocation"
 # A device id has at most 63 characters: this name, a hash and a slot's number.
@@ -24,10 +24,7 @@ _Text = Annotated[str, BeforeValidator(lambda v: names.texts({"": v})[""] if isi
 class _Model(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", frozen=True)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else given
+    _null_is_absent = model_validator(mode="before")(without_nulls)
 
 
 class KeyReference(_Model):

@@ -12,6 +12,7 @@ from wagid.devices.claims import Claims
 from wagid.errors import WagidError
 from wagid.host import inotify
 from wagid.plugins.layout import PRIVATE, Layout
+from wagid.plugins.sockets import identity
 from wagid.protos import (
     dra_v1_pb2,
     dra_v1_pb2_grpc,
@@ -56,9 +57,9 @@ class Driver(registration_pb2_grpc.RegistrationServicer):
                 path.parent.mkdir(PRIVATE, parents=True, exist_ok=True)
                 kubelet.refuse_if_served(path)
                 servers.append(await transport.serve(path, add))
-            own = [kubelet.identity(path) for path in paths]
+            own = [identity(path) for path in paths]
             async for _ in inotify.changes(*(path.parent for path in paths)):
-                if own != [kubelet.identity(path) for path in paths]:
+                if own != [identity(path) for path in paths]:
                     break
         finally:
             for server in reversed(servers):

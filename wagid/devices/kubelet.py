@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
-import stat
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,27 +11,17 @@ from wagid.devices import names
 from wagid.errors import WagidError
 from wagid.host import inotify
 from wagid.plugins.layout import Layout
+from wagid.plugins.sockets import Identity, identity, is_served
 from wagid.plugins.waiting import Signal
 from wagid.protos import transport
 
 AT_ONCE = 4
 _PREFIX = "wagid-"
-_CANCEL_SECONDS = 3
-
-
-def identity(path: Path) -> tuple[int, int] | None:
-    """Tells a socket from an earlier one at the same path."""
-    with contextlib.suppress(OSError):
-        if stat.S_ISSOCK((status := path.stat()).st_mode):
-            return status.st_ino, status.st_mtime_ns
-    return None
 
 
 def refuse_if_served(path: Path) -> None:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        if probe.connect_ex(str(path)) == 0:
-            raise WagidError(f"another agent listens on {path}")
+    if is_served(path):
+        raise WagidError(f"another agent listens on {path}")
 
 
 @dataclass
@@ -42,13 +30,13 @@ class Kubelet:
     # A kubelet that hears from a thousand plugins at once answers none in time.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(AT_ONCE))
     _signals: weakref.WeakValueDictionary[Path, Signal] = field(default_factory=weakref.WeakValueDictionary)
-    _seen: dict[Path, tuple[int, int] | None] = field(default_factory=dict)
+    _seen: dict[Path, Identity | None] = field(default_factory=dict)
 
     def signal(self, path: Path) -> Signal:
         """Fires when that socket changes, or the kubelet's."""
         return self._signals.setdefault(path, Signal())
 
-    def note(self, path: Path) -> tuple[int, int] | None:
+    def note(self, path: Path) -> Identity | None:
         """The identity of a new socket. If it is gone by the next look, that is noticed."""
         self._seen[path] = identity(path)
         return self._seen[path]
@@ -75,9 +63,3 @@ class Kubelet:
                 if restarted or before.get(path) != self._seen.get(path):
                     signal.fire()
             await asyncio.sleep(len(self._seen) / 1000)  # The more sockets, the rarer the looks.
-
-
-async def cancel(task: asyncio.Task[None] | None) -> None:
-    """Again if need be: on Python 3.11, `asyncio.wait_for` can swallow a cancellation."""
-    while task and task.cancel():
-        await asyncio.wait([task], timeout=_CANCEL_SECONDS)

@@ -21,6 +21,7 @@ from wagid.devices.plugin import Plugin
 from wagid.devices.prepared import Prepared
 from wagid.devices.slots import Slots, Use, instance_of
 from wagid.errors import WagidError
+from wagid.plugins.waiting import cancel
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ class Offer:
         handler, discovery = configuration.spec.discovery_handler, self._around.discovery
         asking = handler, discovery.finders(handler.name)
         if asking != self._asking:
-            await kubelet.cancel(self._discovering)
+            await cancel(filter(None, [self._discovering]))
             edited = self._asking is not None and self._asking[0] != handler
             self._asking = asking
             self._discovering = asyncio.create_task(self._discover(*asking, edited))
@@ -93,8 +94,7 @@ class Offer:
 
     async def close(self, *, withdraw: bool) -> None:
         """Without `withdraw`, Instances and links stay for the next daemon."""
-        await kubelet.cancel(self._discovering)
-        await kubelet.cancel(self._task)
+        await cancel(filter(None, [self._discovering, self._task]))
         await _in_turns(partial(Plugin.close, withdraw=withdraw), self._plugins.values())
         if withdraw:
             await _in_turns(self._leave, {*self.instances, *self._in_book()})

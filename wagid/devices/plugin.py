@@ -12,9 +12,10 @@ import grpc
 from wagid.backoff import Backoff
 from wagid.cluster.client import Unreachable
 from wagid.devices import calls, names, slots
-from wagid.devices import kubelet as sockets
 from wagid.devices.instance import Instance
+from wagid.devices.kubelet import Kubelet
 from wagid.errors import WagidError
+from wagid.plugins import sockets, waiting
 from wagid.protos import deviceplugin_pb2 as wire
 from wagid.protos import deviceplugin_pb2_grpc, transport
 
@@ -38,7 +39,7 @@ class Stock(Protocol):
 
 
 class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
-    def __init__(self, name: str, stock: Stock, kubelet: sockets.Kubelet, *, pooled: bool) -> None:
+    def __init__(self, name: str, stock: Stock, kubelet: Kubelet, *, pooled: bool) -> None:
         self.name, self.resource = name, names.resource(name)
         self.problem = ""
         self._stock, self._kubelet = stock, kubelet
@@ -60,7 +61,7 @@ class Plugin(deviceplugin_pb2_grpc.DevicePluginServicer):
         """With `withdraw` the kubelet is first told that no devices are left."""
         self._withdrawn = withdraw
         self._news.fire()
-        await sockets.cancel(self._task)
+        await waiting.cancel([self._task])
 
     async def _keep(self) -> None:
         backoff, address = Backoff(0.2, 60), self._kubelet.layout.device_socket

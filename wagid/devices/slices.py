@@ -9,7 +9,7 @@ from wagid.backoff import Backoff
 from wagid.cluster.client import Api, Conflict, NotFound
 from wagid.devices import names
 from wagid.devices.instance import Instance
-from wagid.devices.sources import Mirror
+from wagid.devices.mirror import Mirror
 from wagid.errors import WagidError
 from wagid.model import Json
 

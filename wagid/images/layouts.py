@@ -4,12 +4,13 @@ import platform
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from wagid.images.errors import NotWasm, PullError, printable
 from wagid.images.reference import DIGEST
+from wagid.model import without_nulls
 
 MANIFESTS = (
     "application/vnd.oci.image.manifest.v1+json",
@@ -31,11 +32,7 @@ _HOST_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machin
 
 
 class _Document(BaseModel):
-    @model_validator(mode="before")
-    @classmethod
-    def _without_nulls(cls, data: Any) -> Any:
-        """Go writes an empty list or map as null."""
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
+    _null_is_absent = model_validator(mode="before")(without_nulls)
 
 
 class Platform(_Document):

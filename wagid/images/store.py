@@ -189,7 +189,7 @@ class ImageStore:
         quiet = self._quiet_until.get((reference.name, secrets), 0) - time.monotonic()
         if quiet > 0:
             raise PullError(f"too many requests ({reference.registry} asked for {quiet:.0f}s more of quiet)")
-        # aiohttp is slow to import, and a node with local modules alone never needs it.
+        # aiohttp is slow to import, and `wagid serve` with local modules alone never needs it.
         await asyncio.to_thread(importlib.import_module, "wagid.images.download")
         from wagid.images import registry
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from wagid import units
 from wagid.errors import Refused
 from wagid.model import Json, Pod
 
@@ -17,7 +18,7 @@ class Address(NamedTuple):
     port: int
 
     def __str__(self) -> str:
-        return f"[{self.ip}]:{self.port}" if ":" in self.ip else f"{self.ip}:{self.port}"
+        return units.authority(*self)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +55,7 @@ def overlap(one: tuple[str, int], other: tuple[str, int]) -> bool:
 
 def declared(pod: Pod) -> list[Json]:
     """The TCP ports of the pod's sidecars and app containers. Nothing else can listen."""
-    sidecars = [container for container in pod.init_containers if container.get("restartPolicy") == "Always"]
-    ports = (port for container in sidecars + pod.containers for port in container.get("ports") or [])
+    ports = (port for container in pod.sidecars + pod.containers for port in container.get("ports") or [])
     return [port for port in ports if (port.get("protocol") or "TCP") == "TCP"]
 
 

@@ -45,7 +45,7 @@ def requests(pod: Pod) -> Iterator[tuple[str, str, int, bool]]:
             {**(resources.get("requests") or {}), **(resources.get("limits") or {})}.items()
         ):
             if "/" in name and names.is_extended_resource(name) and (count := _count(name, quantity)):
-                lends = index < len(pod.init_containers) and container.get("restartPolicy") != "Always"
+                lends = index < len(pod.init_containers) and container not in pod.sidecars
                 yield container["name"], name, count, lends
 
 

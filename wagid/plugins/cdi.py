@@ -12,6 +12,7 @@ from pydantic.alias_generators import to_camel
 
 from wagid.errors import WagidError
 from wagid.host import documents
+from wagid.model import without_nulls
 from wagid.plugins import edits
 
 _PART = r"[A-Za-z]([A-Za-z0-9_.-]*[A-Za-z0-9])?"
@@ -25,14 +26,7 @@ class _Object(BaseModel):
     # A misspelt `permissions` or `options` must not grant more than was meant.
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", coerce_numbers_to_str=True)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return (
-            {key: value for key, value in given.items() if value is not None}
-            if isinstance(given, dict)
-            else given
-        )
+    _null_is_absent = model_validator(mode="before")(without_nulls)
 
 
 class _Mount(_Object):

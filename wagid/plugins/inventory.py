@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from wagid.errors import WagidError
 from wagid.host import inotify
-from wagid.plugins import chores, layout, names, waiting, watcher
+from wagid.plugins import chores, layout, names, sockets, waiting, watcher
 from wagid.plugins.records import Records
 from wagid.protos import deviceplugin_pb2 as wire
 from wagid.protos import deviceplugin_pb2_grpc, transport
@@ -39,7 +39,7 @@ class Plugin:
     stub: deviceplugin_pb2_grpc.DevicePluginStub
     options: wire.DevicePluginOptions
     endpoint: Path
-    identity: watcher.Identity | None
+    identity: sockets.Identity | None
     listed: bool = False
     task: asyncio.Task[None] = field(init=False)
 
@@ -99,11 +99,11 @@ class Inventory:
     async def watch(self) -> None:
         """Put kubelet.sock back if it is removed, and drop the plugins that withdraw their sockets."""
         async for _ in inotify.changes(self._layout.device_plugins):
-            if watcher.identity(self._layout.device_socket) is None:
+            if sockets.identity(self._layout.device_socket) is None:
                 log.warning("%s was removed, and is made again", self._layout.device_socket)
                 await self.listen()
             for resource in self.resources.values():
-                if resource.plugin and watcher.identity(resource.plugin.endpoint) != resource.plugin.identity:
+                if resource.plugin and sockets.identity(resource.plugin.endpoint) != resource.plugin.identity:
                     resource.plugin.task.cancel()
             await asyncio.sleep(len(self.resources) / 1000)  # Each look is at every socket.
 
@@ -153,7 +153,7 @@ class Inventory:
             resource.plugin.task.cancel()
         if resource.expiry:
             resource.expiry.cancel()
-        resource.plugin = plugin = Plugin(stub, options, endpoint, watcher.identity(endpoint))
+        resource.plugin = plugin = Plugin(stub, options, endpoint, sockets.identity(endpoint))
         plugin.task = asyncio.create_task(self._follow(name, plugin, channel))
         self._tasks.add(plugin.task)
         plugin.task.add_done_callback(lambda task: self._ended(name, plugin))

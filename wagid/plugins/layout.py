@@ -1,7 +1,6 @@
 """Which directories the plugin sockets live in, and which of them wagid may treat as its own."""
 
 import os
-import socket
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from wagid.config import Config
 from wagid.errors import WagidError
 from wagid.host import paths
+from wagid.plugins import sockets
 
 SOCKET = "kubelet.sock"
 PRIVATE = 0o750  # The sockets have no authentication, so their directories are what guards them.
@@ -123,17 +123,7 @@ def _refuse_others(directory: Path, others: set[str]) -> None:
 
 
 def _claim(directory: Path, device_socket: Path, mode: int) -> None:
-    with socket.socket(socket.AF_UNIX) as probe:
-        probe.setblocking(False)
-        try:
-            probe.connect(str(device_socket))
-        except BlockingIOError:  # A listener whose backlog is full.
-            listening = True
-        except OSError:
-            listening = False
-        else:
-            listening = True
-    if listening:
+    if sockets.is_served(device_socket):
         raise WagidError(f"{directory} is in use: a kubelet or another wagid listens on {device_socket}")
     directory.mkdir(mode, parents=True, exist_ok=True)
     if os.listdir(directory):  # Only what plugins made, which `claim` would take for a stranger's.

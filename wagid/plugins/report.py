@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from wagid.backoff import Bucket
 from wagid.model import Json, Pod
 from wagid.plugins.allocator import Allocator
 from wagid.plugins.claims import Claim, Claims
@@ -58,7 +59,7 @@ class Lister(podresources_pb2_grpc.PodResourcesListerServicer):
         self._inventory = inventory
         self._allocator = allocator
         self._claims = claims
-        self._allowance, self._counted = float(CALLS_PER_SECOND), time.monotonic()
+        self._calls = Bucket(CALLS_PER_SECOND, CALLS_PER_SECOND)
 
     async def List(
         self, request: wire.ListPodResourcesRequest, context: _Context
@@ -92,12 +93,8 @@ class Lister(podresources_pb2_grpc.PodResourcesListerServicer):
         return wire.AllocatableResourcesResponse(devices=devices)
 
     async def _limit(self, context: _Context) -> None:
-        now = time.monotonic()
-        self._allowance = min(self._allowance + (now - self._counted) * CALLS_PER_SECOND, CALLS_PER_SECOND)
-        self._counted = now
-        if self._allowance < 1:
+        if not self._calls.take(time.monotonic()):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "rejected by rate limit")
-        self._allowance -= 1
 
     def _names(self) -> dict[str, tuple[str, str]]:
         """Just after a restart, holders count though their pods are not back yet: plugins reclaim by this."""
@@ -111,9 +108,7 @@ class Lister(podresources_pb2_grpc.PodResourcesListerServicer):
             {"name": each} for each in dict.fromkeys(one.container for one in assignments)
         ]
         if pod := self._pods.get(uid):
-            containers = [
-                one for one in pod.init_containers if one.get("restartPolicy") == "Always"
-            ] + pod.containers
+            containers = pod.sidecars + pod.containers
         described = wire.PodResources(name=name, namespace=namespace)
         for container in containers:
             entry = described.containers.add(name=container["name"])

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import stat
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
@@ -13,14 +12,12 @@ from pathlib import Path
 from wagid.errors import WagidError
 from wagid.host import inotify
 from wagid.plugins import chores, layout, waiting
+from wagid.plugins.sockets import Identity, identity
 from wagid.protos import registration_pb2, registration_pb2_grpc, transport
 
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 8
-
-# A path may get a new socket between two scans, perhaps with the old inode number.
-Identity = tuple[int, int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +31,6 @@ class Offer:
 
 # The plugin is registered inside the context. Entering it raises WagidError to refuse the plugin.
 Handler = Callable[[Offer], AbstractAsyncContextManager[None]]
-
-
-def identity(path: Path) -> Identity | None:
-    """None unless `path` is a socket."""
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return (status.st_ino, status.st_mtime_ns) if stat.S_ISSOCK(status.st_mode) else None
 
 
 def scan(where: layout.Layout) -> tuple[set[Path], dict[Path, Identity]]:

@@ -5,7 +5,7 @@ import re
 import ssl
 from urllib.parse import quote
 
-from wagid import __version__
+from wagid import __version__, units
 from wagid.contracts.runtime import Container, Exec, Launch
 from wagid.errors import WagidError
 from wagid.model import Json, Stream
@@ -64,7 +64,7 @@ async def _http_get(context: PodContext, container: Container, handler: Json) ->
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
             await writer.start_tls(tls)
         host = writer.get_extra_info("peername")[0]
-        writer.write(request_bytes(handler, f"[{host}]:{port}" if ":" in host else f"{host}:{port}"))
+        writer.write(request_bytes(handler, units.authority(host, port)))
         answer = re.match(rb"HTTP/1\.[01] (\d{3})", await reader.readline())
     finally:
         writer.close()

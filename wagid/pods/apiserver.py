@@ -70,14 +70,14 @@ class ClusterPods:
 
     def _replace(self, listed: list[Json]) -> None:
         self.mirrors.replace(item for item in listed if mirrored_uid(item))
-        self._manager.replace((_pod(item) for item in listed if not mirrored_uid(item)), static=False)
+        self._manager.replace((Pod(item) for item in listed if not mirrored_uid(item)), static=False)
         self._observe(listed)
 
     def _change(self, item: Json) -> None:
         if mirrored_uid(item):
             self.mirrors.change(item)
         else:
-            self._manager.put(_pod(item))
+            self._manager.put(Pod(item))
         self._observe([item])
 
     def _delete(self, item: Json) -> None:
@@ -85,7 +85,7 @@ class ClusterPods:
             self.mirrors.delete(item)
         else:
             uid = item["metadata"]["uid"]
-            self._manager.put(_pod(item))  # A forced deletion shows its grace period only here.
+            self._manager.put(Pod(item))  # A forced deletion shows its grace period only here.
             self._manager.remove(uid)
         self.publisher.forget(uid)
 
@@ -104,8 +104,3 @@ class ClusterPods:
             if mirror := self.mirrors.add(view.pod):
                 self.publisher.observe(view.pod.uid, mirror)
         self.publisher.report(view)
-
-
-def _pod(item: Json) -> Pod:
-    item["metadata"].pop("managedFields", None)  # Half of a Pod's size, and of no use to a node.
-    return Pod(item)

@@ -252,8 +252,7 @@ class PodMachine:
     async def _stop(self) -> Signal:
         """Sidecars stop after the rest, last one first."""
         self._end()
-        pod = self.record.pod
-        sidecars = [spec["name"] for spec in pod.init_containers if kind_of(pod, spec) == "sidecar"]
+        sidecars = [spec["name"] for spec in self.record.pod.sidecars]
         rest = [unit for key, unit in self.units.items() if key not in sidecars]
         for self._stopping in (rest, *([self.units[key]] for key in reversed(sidecars) if key in self.units)):
             self._tell_units_to_stop()

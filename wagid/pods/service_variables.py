@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 
+from wagid import units
 from wagid.model import Json, Pod
 
 
@@ -17,7 +18,7 @@ def of_service(service: Json) -> dict[str, str]:
         number, protocol = str(port["port"]), port.get("protocol", "TCP").lower()
         if port.get("name"):
             variables[f"{name}_SERVICE_PORT_{_variable(port['name'])}"] = number
-        url = f"{protocol}://{f'[{ip}]' if ':' in ip else ip}:{number}"
+        url = f"{protocol}://{units.authority(ip, number)}"
         variables.setdefault(f"{name}_PORT", url)
         link = f"{name}_PORT_{number}_{protocol.upper()}"
         variables.update({link: url, f"{link}_PROTO": protocol, f"{link}_PORT": number, f"{link}_ADDR": ip})

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from wagid import units
 from wagid.errors import WagidError
 from wagid.host import files
 from wagid.serve import tables
@@ -45,8 +46,7 @@ def bound_socket(listen: str) -> socket.socket:
 
 
 def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return units.authority(*listener.getsockname()[:2])
 
 
 def directory(path: Path, flag: str) -> Path:

@@ -108,7 +108,7 @@ def _invalid(key: str, cause: str) -> Refused:
 
 
 def _runs_once(pod: Pod, spec: Json) -> bool:
-    return spec in pod.init_containers and spec.get("restartPolicy") != "Always"
+    return spec in pod.init_containers and spec not in pod.sidecars
 
 
 def _tcp_ports(spec: Json) -> list[int]:

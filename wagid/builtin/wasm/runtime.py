@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from wagid import __version__
+from wagid import units
 from wagid.builtin.wasm import fields, guests, roles
 from wagid.builtin.wasm.sites import Prepared, Sites
 from wagid.config import Config
@@ -52,10 +52,7 @@ class WasmRuntime(Runtime):
                 {"key": "kubernetes.io/arch", "value": arch, "effect": effect}
                 for effect in ("NoSchedule", "NoExecute")
             ],
-            node_info={
-                "architecture": arch.replace("wasm32", "wasm"),
-                "containerRuntimeVersion": f"wagid://{__version__}",
-            },
+            node_info={"architecture": arch.replace("wasm32", "wasm")},
         )
 
     async def validate(self, pod: Pod) -> Sequence[str]:
@@ -119,9 +116,8 @@ class WasmRuntime(Runtime):
 
     async def _serve(self, launch: Launch, held: _Held, prepared: Prepared) -> None:
         name = prepared.name
-        where = ", ".join(
-            _url(listener.getsockname()) for group in prepared.sockets.values() for listener in group
-        )
+        addresses = (listener.getsockname()[:2] for group in prepared.sockets.values() for listener in group)
+        where = ", ".join(f"http://{units.authority(*address)}" for address in addresses)
         routes = " ".join(handler.route for handler in prepared.handlers)
         log.info("%s: %s serves %s on %s", launch.pod, name, routes, where)
         launch.running(name)
@@ -230,8 +226,3 @@ class WasmRuntime(Runtime):
 
     async def close(self) -> None:
         await self._gateway.close()
-
-
-def _url(address: tuple[str, int]) -> str:
-    host, port = address[:2]
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
