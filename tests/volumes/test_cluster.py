@@ -46,14 +46,7 @@ async def node(cluster, namespace, bench, scratch):
         return Pod(create("pods", unique("pod"), spec=spec))
 
     async def directories(pod):
-        async def attempt():  # The authorizer learns of a new pod a moment late.
-            try:
-                return await bench.mounts(pod)
-            except WagidError as error:
-                if "no relationship" not in str(error):
-                    raise
-
-        return {mount.guest_path: mount.host_path for mount in await eventually(attempt)}
+        return {mount.guest_path: mount.host_path for mount in await bench.mounts(pod)}
 
     base = f"/api/v1/namespaces/{namespace}"
     async with contextlib.AsyncExitStack() as stack:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from wagid.cluster import watch
-from wagid.cluster.client import Api, ApiError, NotFound
+from wagid.cluster import entitled, watch
+from wagid.cluster.client import Api, NotFound
 from wagid.model import Json
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,6 @@ Resource = Literal["configmaps", "secrets"]
 Callback = Callable[[Json | None], object]
 _Key = tuple[str, str, str]
 
-# The authorizer learns that a pod is bound to this node a moment after the node itself does.
-_FORBIDDEN_PAUSES = (0.05, 0.2, 0.75)
 # There may be thousands of these watches, so they are renewed rarely.
 _WATCH_LIFETIME = 300
 
@@ -94,17 +92,11 @@ class Objects:
     async def _fetch(self, key: _Key) -> Json | None:
         resource, namespace, name = key
         path = f"/api/v1/namespaces/{namespace}/{resource}/{urllib.parse.quote(name, safe='')}"
-        pauses = list(_FORBIDDEN_PAUSES)
         try:
-            while name not in ("", ".", ".."):  # Those would name the collection, or its parent.
-                try:
-                    return await self._api.get(path)
-                except NotFound:
-                    break
-                except ApiError as error:
-                    if error.status != 403 or not pauses:
-                        raise
-                await asyncio.sleep(pauses.pop(0))
+            if name in ("", ".", ".."):  # Those would name the collection, or its parent.
+                return None
+            return await entitled.get(self._api, path)
+        except NotFound:
             return None
         finally:
             del self._fetches[key]

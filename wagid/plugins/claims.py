@@ -13,6 +13,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
+from wagid.cluster import entitled
 from wagid.cluster.client import Api
 from wagid.errors import Refused, WagidError
 from wagid.model import Json, Pod
@@ -167,7 +168,7 @@ class Claims:
         if self._api is None or pod.static:
             raise Refused("spec.resourceClaims: only a pod that a scheduler placed can use a ResourceClaim")
         path = f"/apis/resource.k8s.io/v1/namespaces/{pod.namespace}/resourceclaims/{quote(name, safe='')}"
-        return checked(pod, entry, await self._api.get(path))
+        return checked(pod, entry, await entitled.get(self._api, path))
 
     def _in_the_way(self, pod: Pod, fresh: Collection[Claim]) -> list[Claim]:
         """Earlier claims with the same name or devices. Live ones may share devices, as admin access does."""

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
+from wagid.cluster import entitled
 from wagid.cluster.client import Api, NotFound
 from wagid.errors import WagidError
 from wagid.model import Json, Pod
@@ -110,12 +111,9 @@ def apply_driver(source: Source, pod: Pod, spec: Json) -> None:
     source.token_requests = spec.get("tokenRequests") or []
     if spec.get("podInfoOnMount"):
         info = {"pod.name": pod.name, "pod.namespace": pod.namespace, "pod.uid": pod.uid}
-        info |= {"serviceAccount.name": _account(pod), "ephemeral": str(source.inline).lower()}
+        account = pod.spec.get("serviceAccountName") or ""
+        info |= {"serviceAccount.name": account, "ephemeral": str(source.inline).lower()}
         source.pod_info = {_PREFIX + key: value for key, value in info.items()}
-
-
-def _account(pod: Pod) -> str:
-    return str(pod.spec.get("serviceAccountName") or "")
 
 
 class Sources:
@@ -147,15 +145,9 @@ class Sources:
     async def tokens(self, pod: Pod, source: Source) -> dict[str, str]:
         tokens = {}
         for wanted in source.token_requests:
-            spec: Json = {
-                "audiences": [wanted["audience"]] if wanted["audience"] else [],
-                "expirationSeconds": wanted.get("expirationSeconds"),
-                "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid},
-            }
-            path = f"/api/v1/namespaces/{pod.namespace}/serviceaccounts/{_account(pod)}/token"
-            body = {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": spec}
-            status = (await self._cluster("tokens").create(path, body))["status"]
-            tokens[wanted["audience"]] = {key: status[key] for key in ("token", "expirationTimestamp")}
+            audience, seconds = wanted["audience"], wanted.get("expirationSeconds")
+            status = await entitled.token(self._cluster("tokens"), pod, audience, seconds)
+            tokens[audience] = {key: status[key] for key in ("token", "expirationTimestamp")}
         return {f"{_PREFIX}serviceAccount.tokens": json.dumps(tokens)} if tokens else {}
 
     async def attachment(self, source: Source) -> dict[str, str]:
@@ -183,9 +175,8 @@ class Sources:
             raise WagidError(f"{what} is being deleted")
         if (claim.get("status") or {}).get("phase") != "Bound" or not claim["spec"].get("volumeName"):
             raise WagidError(f"{what} is not bound")
-        found = await self._cluster("persistentvolumes").get(
-            f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}"
-        )
+        path = f"/api/v1/persistentvolumes/{claim['spec']['volumeName']}"
+        found = await entitled.get(self._cluster("persistentvolumes"), path)
         if (found["spec"].get("claimRef") or {}).get("uid") != claim["metadata"]["uid"]:
             raise WagidError(f"the PersistentVolume {found['metadata']['name']} is not bound to {what}")
         # A pod that names a claim twice gets one mount, which is writable if either use is.
@@ -197,9 +188,8 @@ class Sources:
         return persistent(found, all(map(asks_read_only, [volume, *uses])))
 
     async def _get(self, resource: str, namespace: str, name: str) -> Json:
-        return await self._cluster(resource).get(
-            f"/api/v1/namespaces/{namespace}/{resource}/{quote(str(name), safe='')}"
-        )
+        path = f"/api/v1/namespaces/{namespace}/{resource}/{quote(str(name), safe='')}"
+        return await entitled.get(self._cluster(resource), path)
 
     def _cluster(self, resource: str) -> Api:
         if self._api is None:

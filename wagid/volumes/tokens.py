@@ -7,6 +7,7 @@ import time
 from typing import NamedTuple
 
 from wagid import units
+from wagid.cluster import entitled
 from wagid.cluster.client import Api
 from wagid.model import Json, Pod
 
@@ -23,19 +24,11 @@ class Token(NamedTuple):
 
 
 async def request(api: Api, pod: Pod, source: Json) -> Token:
-    account = pod.spec.get("serviceAccountName") or "default"
-    wanted = {
-        "audiences": [source["audience"]] if source.get("audience") else [],
-        "expirationSeconds": source.get("expirationSeconds") or _DEFAULT_SECONDS,
-        "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": pod.name, "uid": pod.uid},
-    }
-    answer = await api.create(
-        f"/api/v1/namespaces/{pod.namespace}/serviceaccounts/{account}/token",
-        {"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": wanted},
-    )
-    data, now = answer["status"]["token"].encode(), time.time()
+    seconds = source.get("expirationSeconds") or _DEFAULT_SECONDS
+    status = await entitled.token(api, pod, source.get("audience"), seconds)
+    data, now = status["token"].encode(), time.time()
     # Count from this host's clock, which may be far from the server's.
-    issued, expires = _validity(data) or (now, units.epoch(answer["status"]["expirationTimestamp"]))
+    issued, expires = _validity(data) or (now, units.epoch(status["expirationTimestamp"]))
     return Token(data, now + _age(expires - issued, source))
 
 
