@@ -14,6 +14,7 @@ from wagid.config.fields import Reloadable
 from wagid.host import fdstore
 from wagid.network import modes
 from wagid.plugins import layout
+from wagid.pods import static
 
 DEFAULT = ROOT / "etc/config.yaml"
 UNIT = (ROOT / "systemd/wagid.service").read_text()
@@ -59,3 +60,11 @@ def test_a_further_node_is_given_every_directory_that_it_must_not_share(tmp_path
 def test_a_purge_knows_every_sign_of_a_kubelet():
     words = re.split(r"[\s;]+", (ROOT / "packaging/scripts/purge.sh").read_text())
     assert set(layout._KUBELET_FILES) <= set(words)
+
+
+def test_a_copy_that_an_editor_left_does_not_keep_a_removed_pod_running(tmp_path):
+    for suffix in (".save", ".save.1", ".rpmorig", ".swp", ".dpkg-dist", "~"):
+        (tmp_path / f"hello.yaml{suffix}").write_text((ROOT / "examples/manifests/hello.yaml").read_text())
+    assert static.scan(tmp_path, "node") == static.Scan()
+    (tmp_path / "hello.yaml~").rename(tmp_path / "hello.save.yaml")
+    assert len(static.scan(tmp_path, "node").pods) == 1

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import os
+import re
 import tempfile
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from wagid.errors import WagidError
 
 # Far above any hand-written file; the API server takes no object over 1.5 MiB.
 MAX_TEXT_BYTES = 8 * 2**20
+# nano writes NAME.save, then NAME.save.1, when its terminal goes away.
+_LEFTOVER = re.compile(r"(~|\.(sw[pox]|tmp|bak|orig|save(\.\d+)?|rpm(new|save|orig)))$|\.dpkg-")
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
@@ -32,8 +35,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 def is_scratch(name: str) -> bool:
     """Whether a file name is one that editors and package managers leave beside the real file."""
-    leftovers = ("~", ".swp", ".swo", ".swx", ".tmp", ".bak", ".orig", ".rpmnew", ".rpmsave")
-    return name.startswith((".", "#")) or name.endswith(leftovers) or ".dpkg-" in name
+    return name.startswith((".", "#")) or bool(_LEFTOVER.search(name))
 
 
 def write_atomic(path: Path, data: bytes, mode: int = 0o600, *, durable: bool = True) -> None:
