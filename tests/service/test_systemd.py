@@ -68,6 +68,20 @@ def test_a_pods_lines_are_in_the_journal_as_text(box):
     )
 
 
+def test_journalds_own_rate_limit_lets_no_pod_silence_another(box):
+    strict = "[Journal]\nRateLimitIntervalSec=1h\nRateLimitBurst=20\n"
+    with (
+        temporarily(box, "/etc/systemd/journald.conf", strict, then="systemctl restart systemd-journald"),
+        temporarily(box, "/etc/wagid/manifests/chatty.json", manifest("chatty", 8085)),
+    ):
+        serves(8085)
+        ask(8085, "complain&noise&" * 300 + "complain&enough")
+        until(lambda: "enough" in box.run("wagid logs chatty"))
+        ask(HELLO, "complain&still-heard")
+        logged(box, "still-heard", "K8S_POD=hello")
+        logged(box, "enough", "K8S_POD=chatty")
+
+
 def test_a_dropped_in_hook_works_at_once_with_its_own_library(box):
     box.write("/usr/local/lib/wagid/rules.py", "REASON = 'not on a Sunday'\n")
     box.write("/usr/local/lib/wagid/pluggy.py", "raise SystemExit('this must not replace the bundled one')\n")
@@ -253,6 +267,16 @@ def test_workers_have_no_capabilities_and_no_way_to_the_credentials(box):
     assert box.run(f"{as_worker} head -c 1 {CONFIG}") == "#"
     for command in ("cat /var/lib/wagid/pki/sample", "ls /run/wagid"):
         assert "Permission denied" in box.run(f"{as_worker} {command}", check=False).stdout
+
+
+def test_default_settings_that_cannot_be_read_are_named(box):
+    as_another = "setpriv --reuid=wagid --regid=wagid --clear-groups"  # It keeps root's HOME.
+    said = box.run(f"{as_another} wagid pods", check=False).stdout
+    assert said == "wagid: /root/.config/wagid/config.yaml: Permission denied\n"
+    box.run(f"mv {CONFIG} /root/config.yaml; ln -s /mnt/absent.yaml {CONFIG}")
+    checked = box.run("wagid check --settings-only", check=False)
+    box.run(f"mv /root/config.yaml {CONFIG}")
+    assert f"{CONFIG}: No such file" in checked.stdout
 
 
 def test_the_daemon_is_confined(box):

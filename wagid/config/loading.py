@@ -107,8 +107,12 @@ def _from_process(arguments: argparse.Namespace, environ: Mapping[str, str]) -> 
 def _from_file(path: Path | None) -> Iterator[_Given]:
     if path is None:
         path = default_dir("/etc/wagid", "CONFIG") / "config.yaml"
-        if not path.exists():
+        try:
+            path.lstat()
+        except (FileNotFoundError, NotADirectoryError):
             return
+        except OSError as error:
+            raise WagidError(f"{path}: {error.strerror}") from error
     names = {
         key: name
         for name, field in Config.model_fields.items()
