@@ -19,6 +19,8 @@ Packager: @MAINTAINER@
 Requires: /usr/bin/python@PYTHON@
 Requires: ca-certificates
 Requires: findutils
+# The units' newest setting is from 247. Before 244, every restart would drain the node.
+Requires: systemd >= 247
 Requires: util-linux
 Requires(post): coreutils
 Requires(post): systemd

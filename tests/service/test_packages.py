@@ -53,6 +53,7 @@ def test_both_state_the_python_and_glibc_that_their_code_needs(deb, rpm, unpacke
     requires = run("rpm", "--query", "--requires", "--package", rpm)
     assert f"/usr/bin/python{major}.{minor}\n" in requires
     assert f"(GLIBC_2.{glibc})" in requires
+    assert "systemd >= 247\n" in requires
 
 
 def test_everything_in_etc_is_preserved_configuration(deb, rpm):
