@@ -12,10 +12,11 @@ import tempfile
 from pathlib import Path
 
 from tests.support.cluster import spawn
-from tests.support.container_packages import CACHE, debian_root
+from tests.support.container_packages import debian_root
 from tests.support.waiting import until
 from wagid.network import namespaces
 
+LOCK = Path("/run/lock/wagid-test-container")  # For the whole machine: other checkouts share its cgroups.
 ENVIRONMENT = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin", "LANG": "C.UTF-8", "HOME": "/root"}
 # It is the only address with a route, and nothing is at the other end of the link.
 ADDRESS = "192.0.2.10"
@@ -34,7 +35,7 @@ class Container:
     def __enter__(self):
         with contextlib.ExitStack() as stack:
             template = debian_root()
-            fcntl.flock(stack.enter_context((CACHE / "container.lock").open("w")), fcntl.LOCK_EX)
+            fcntl.flock(stack.enter_context(LOCK.open("w")), fcntl.LOCK_EX)
             self.directory = Path(tempfile.mkdtemp(prefix="wagid-container-"))
             stack.callback(shutil.rmtree, self.directory)
             subprocess.run(["cp", "-a", template, self.directory / "root"], check=True)
