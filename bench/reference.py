@@ -13,6 +13,8 @@ import httptools
 import uvloop
 import wasmtime
 
+from wagid.host import memfd
+
 CONSTANT = {
     "AUTH_TYPE": "",
     "CONTENT_TYPE": "",
@@ -38,7 +40,7 @@ def baseline(path):
     linker = wasmtime.Linker(engine)
     linker.define_wasi()
     prepared = linker.instantiate_pre(wasmtime.Module.from_file(engine, path))
-    stdin = os.memfd_create("stdin")  # The public API takes stdin only as a file.
+    stdin = memfd.create("stdin")  # The public API takes stdin only as a file.
 
     def answer(method, url, headers, body):
         path, _, query = url.decode().partition("?")

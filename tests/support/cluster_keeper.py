@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from tests.support import pidfd
 from tests.support.cluster import ControlPlane
 from tests.support.cluster_admin import Admin
 from tests.support.tools import ROOT
@@ -37,7 +38,7 @@ def shared(meeting_place, owner_pid):
 
 
 def keep(owner_pid):
-    owner = os.pidfd_open(owner_pid)
+    owner = pidfd.of(owner_pid)
     directory = Path(tempfile.mkdtemp(prefix="wagid-cluster-"))
     try:
         with ControlPlane(directory):

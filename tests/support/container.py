@@ -6,11 +6,11 @@ import io
 import json
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from pathlib import Path
 
+from tests.support import pidfd
 from tests.support.cluster import spawn
 from tests.support.container_packages import debian_root
 from tests.support.waiting import until
@@ -66,7 +66,7 @@ class Container:
             return None
 
         self.pid = until(init, log.read_text)
-        handle = os.pidfd_open(self.pid)
+        handle = pidfd.of(self.pid)
         stack.callback(self._halt, handle, nspawn)
         self.root = Path(f"/proc/{self.pid}/root")
         self.in_network = ["nsenter", f"--target={self.pid}", "--net"]
@@ -75,7 +75,7 @@ class Container:
 
     def _halt(self, handle, nspawn):
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(handle, signal.SIGKILL)
+            pidfd.kill(handle)
         os.close(handle)
         nspawn.wait(60)
 

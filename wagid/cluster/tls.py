@@ -1,11 +1,11 @@
 """TLS contexts from PEM in memory, so that no key is ever copied to a temporary file."""
 
-import os
 import re
 import ssl
 
 from wagid.cluster.kubeconfig import Server
 from wagid.errors import WagidError
+from wagid.host import memfd
 
 _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
@@ -52,7 +52,7 @@ def _trust(context: ssl.SSLContext, ca_pem: bytes) -> None:
 
 
 def _identify(context: ssl.SSLContext, cert_pem: bytes, key_pem: bytes) -> None:
-    with open(os.memfd_create("key-pair"), "wb") as file:
+    with open(memfd.create("key-pair"), "wb") as file:
         file.write(certificates_in(cert_pem) + _CERTIFICATE.sub(b"", key_pem))
         file.flush()
         try:

@@ -11,6 +11,7 @@ from wagid.backoff import Backoff
 from wagid.errors import WagidError
 from wagid.gateway.channel import close_all
 from wagid.gateway.process import Gone, Process, ending
+from wagid.host import memfd
 from wagid.model import Json, Usage
 from wagid.wasm.ledger import Ledger
 
@@ -63,7 +64,7 @@ class Crew:
         return self._members.values()
 
     async def start(self) -> None:
-        self._shared = [os.dup(self._ledger.fd), os.memfd_create("wagid-loads")]
+        self._shared = [os.dup(self._ledger.fd), memfd.create("wagid-loads")]
         os.ftruncate(self._shared[1], 4 * self.size)
         try:
             await asyncio.gather(*(self._hire(index) for index in range(self.size)))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from wagid.errors import WagidError
+from wagid.host import memfd
 
 
 def server_context(pem: bytes) -> ssl.SSLContext:
@@ -48,7 +49,7 @@ def _no_password() -> str:
 
 @contextlib.contextmanager
 def _as_file(content: bytes) -> Iterator[str]:
-    with open(os.memfd_create("pem"), "wb") as file:
+    with open(memfd.create("pem"), "wb") as file:
         file.write(content)
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"

@@ -19,7 +19,7 @@ import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import NoReturn
 
-from wagid.host import systemd
+from wagid.host import memfd, systemd
 
 log = logging.getLogger(__name__)
 
@@ -106,7 +106,7 @@ class Store:
         ]
         for _, descriptor, _ in entries:
             os.set_inheritable(descriptor, True)
-        listing = os.memfd_create("wagid-handover", 0)
+        listing = memfd.create("wagid-handover", inheritable=True)
         with open(listing, "w", closefd=False) as file:
             json.dump(entries, file)
         return {_HANDOVER: f"{os.getpid()}:{listing}"}

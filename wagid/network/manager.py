@@ -3,12 +3,11 @@
 import asyncio
 import errno
 import io
-import os
 import socket
 from collections.abc import Collection, Sequence
 
 from wagid.errors import WagidError
-from wagid.host import fdstore
+from wagid.host import fdstore, memfd
 from wagid.model import Pod
 from wagid.network import modes, namespaces, ports, sockets
 from wagid.network.modes import Attachment, Mode
@@ -24,7 +23,7 @@ def forget_if_changed(store: fdstore.Store, settings: str) -> None:
         for name in store.names():
             if name.startswith((modes.SOCKETS, modes.NAMESPACE, modes.SETTINGS)):
                 store.remove(name)
-        store.add(marker, io.FileIO(os.memfd_create("wagid-network")))
+        store.add(marker, io.FileIO(memfd.create("wagid-network")))
 
 
 class Network:

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from wagid import units
 from wagid.errors import WagidError
+from wagid.host import memfd
 from wagid.model import Json
 from wagid.wasm import library
 from wagid.wasm.errors import BadModule
@@ -38,7 +39,7 @@ class Launcher:
 
     async def compile(self, source: int, digest: str, output: int) -> Json:
         """Has native code written to `output`, and returns the facts about it. Raises OSError too."""
-        with open(os.memfd_create("report"), "rb") as report:
+        with open(memfd.create("report"), "rb") as report:
             socket.send_fds(self._channel, [digest.encode()], [source, output, report.fileno()])
             try:
                 async with asyncio.timeout(self._timeout):

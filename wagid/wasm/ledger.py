@@ -11,6 +11,7 @@ from collections import deque
 from typing import NamedTuple
 
 from wagid.errors import WagidError
+from wagid.host import memfd
 from wagid.wasm import _native
 
 ROWS = 32768
@@ -28,7 +29,7 @@ class Ledger:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self._width = workers + 2
-        self.fd = os.memfd_create("wagid-ledger")
+        self.fd = memfd.create("wagid-ledger")
         os.ftruncate(self.fd, ROWS * self._width * 8)
         self._table = memoryview(mmap.mmap(self.fd, 0)).cast("q")
         self._rows: dict[str, tuple[int, int]] = {}  # By container: its row, and how many use it.
