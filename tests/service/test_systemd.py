@@ -279,6 +279,13 @@ def test_default_settings_that_cannot_be_read_are_named(box):
     assert f"{CONFIG}: No such file" in checked.stdout
 
 
+def test_why_a_node_cannot_start_is_an_error_in_the_journal(box):
+    new_node(box, "broken", "maxPod: 1\n")
+    box.run("systemctl start --no-block wagid@broken")
+    logged(box, "did you mean 'maxPods'", "-p", "err", unit="wagid@broken")
+    box.run("systemctl stop wagid@broken")
+
+
 def test_the_daemon_is_confined(box):
     main = box.show("MainPID")
     held = int(box.run(f"grep CapEff /proc/{main}/status").split()[1], 16)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from wagid import __version__
 from wagid.errors import WagidError
+from wagid.host import journal
 
 COMMANDS = {
     "run": "Run the node daemon",
@@ -46,7 +47,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.main(arguments))
     except WagidError as error:
-        print(f"wagid: {error}", file=sys.stderr)
+        text = f"wagid: {error}"
+        if journal.is_connected():  # It would file plain lines as information.
+            text = "\n".join(f"<{journal.ERROR}>{line}" for line in text.split("\n"))
+        print(text, file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
