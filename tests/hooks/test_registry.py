@@ -14,7 +14,7 @@ from tests.support.waiting import eventually
 from wagid import hookspecs
 from wagid.config import Config
 from wagid.errors import Refused, WagidError
-from wagid.hooks.offloop import Caller
+from wagid.hooks.offloop import Caller, Loop
 from wagid.hooks.registry import Hooks
 from wagid.hooks.runtimes import Runtimes
 from wagid.hookspecs import Pod, Runtime
@@ -272,3 +272,22 @@ async def test_following_a_directory_can_be_cancelled_as_a_change_arrives(tmp_pa
         await asyncio.sleep(0)
     task.cancel()
     await eventually(task.cancelled)
+
+
+async def test_what_a_runtime_reported_arrives_before_its_return(monkeypatch):
+    control, heard, submit = asyncio.get_running_loop(), [], asyncio.run_coroutine_threadsafe
+
+    def quick(work, loop):
+        """The other thread finishes before this one goes on."""
+        future = submit(work, loop)
+        future.result(60)
+        return future
+
+    async def work():
+        control.call_soon_threadsafe(heard.append, "exited")
+
+    monkeypatch.setattr(asyncio, "run_coroutine_threadsafe", quick)
+    loop = Loop("quick")
+    await loop.call("run", work, None)
+    loop.close()
+    assert heard == ["exited"]

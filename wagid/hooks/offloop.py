@@ -111,7 +111,10 @@ class Loop:
             raise HookFailed(f"{self._name}: {what} was called after the runtime was closed")
         try:
             async with asyncio.timeout(seconds):
-                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))
+                answer = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))
+                if answer.done():  # It would overtake what the work reported, which is still in the queue.
+                    await asyncio.sleep(0)
+                return await answer
         except TimeoutError:
             raise HookFailed(f"{self._name}: {what} did not return within {seconds:g}s") from None
         except asyncio.CancelledError:
