@@ -1,5 +1,6 @@
 """Builds the extension. Everything else is in pyproject.toml."""
 
+import sys
 from glob import glob
 
 from setuptools import Extension, setup
@@ -16,5 +17,6 @@ setup(
             py_limited_api=True,
         )
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # Newer headers make code that an older Python cannot run, whatever Py_LIMITED_API says.
+    options={"bdist_wheel": {"py_limited_api": f"cp3{sys.version_info.minor}"}},
 )

@@ -5,6 +5,7 @@ import hashlib
 import importlib.metadata
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
@@ -111,9 +112,13 @@ def _install_wagid(source: Path, target: Path, interpreter: str) -> None:
     shutil.copytree(ROOT / "wagid", source / "wagid", ignore=_LEFTOVERS)  # The build litters its directory.
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    # The extension keeps to the stable ABI, so any Python can build it. Its own link flags may name its home.
+    # The extension keeps to the stable ABI, so any Python can build it, given the headers of the one that
+    # will run it. The builder's own link flags may name its home.
+    where = "import sysconfig; print(sysconfig.get_path('include'))"
+    headers = Path(run(interpreter, "-I", "-c", where).strip())
+    (headers / "Python.h").stat()  # Or the compiler would fall back to the builder's.
     flags = {
-        "CFLAGS": "-fstack-protector-strong -D_FORTIFY_SOURCE=2 -DNDEBUG -g0",
+        "CFLAGS": f"-I{shlex.quote(str(headers))} -fstack-protector-strong -D_FORTIFY_SOURCE=2 -DNDEBUG -g0",
         "LDSHARED": f"{os.environ.get('CC', 'gcc')} -shared -s -Wl,-z,relro,-z,now",
     }
     script = "from setuptools import build_meta; build_meta.build_wheel('dist')"
