@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import workloads
 from tests.support.node import container, is_ready, pod
+from tests.support.waiting import until
 from tests.support.workloads import status_of
 
 QUICK = {"periodSeconds": 1, "timeoutSeconds": 30, "failureThreshold": 1}
@@ -51,7 +52,7 @@ def test_liveness_waits_for_startup_and_then_restarts(cluster, namespace, node, 
     assert "failed liveness probe" in workloads.event(cluster, namespace, "Killing")
     (directory / "alive").touch()
     node.wait("live", namespace, lambda pod: status_of(pod)["restartCount"] and is_ready(pod))
-    assert node.request(8003).status == 200
+    until(lambda: node.request(8003).status == 200)  # A probe from before the touch may restart it again.
     cluster.delete(f"/api/v1/namespaces/{namespace}/pods/live")
 
 
