@@ -139,6 +139,7 @@ def test_more_ports_than_the_usual_descriptor_limit_outlive_a_crash_and_close_at
         assert ask(20000).text == ask(21199).text == "hello\n"
         assert box.run(listeners).split() == before
         assert len(before) > len(ports)
+        assert int(box.show("LimitNOFILESoft")) > int(box.show("FileDescriptorStoreMax"))
         box.run("systemctl stop wagid")
         assert (box.show("Result"), box.show("NFileDescriptorStore")) == ("success", "0")
         assert not is_open(HELLO, ADDRESS)

@@ -1,7 +1,7 @@
 """Wires up the local socket and, in a cluster, the HTTPS API."""
 
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
 
@@ -14,6 +14,22 @@ from wagid.daemon.context import Context
 from wagid.host import fdstore
 from wagid.model import Json
 from wagid.pods.manager import PodManager
+
+
+def status_of(
+    context: Context, cluster: Cluster | None, port: int | None, problems: Iterable[str | None]
+) -> web.Response:
+    """What `wagid check` asks a running daemon for."""
+    return web.json_response(
+        {
+            "version": __version__,
+            "pid": os.getpid(),
+            "nodeName": context.config.node_name,
+            "standalone": cluster is None,
+            "port": port,
+            "problems": list(dict.fromkeys(filter(None, problems))),
+        }
+    )
 
 
 async def start(
@@ -36,16 +52,8 @@ async def start(
             *(cluster.problems() if cluster else ()),
             *(each.problem for each in servers),
         ]
-        return web.json_response(
-            {
-                "version": __version__,
-                "pid": os.getpid(),
-                "nodeName": config.node_name,
-                "standalone": cluster is None,
-                "port": config.port if cluster and servers[0].problem is None else None,
-                "problems": list(dict.fromkeys(filter(None, found))),
-            }
-        )
+        port = config.port if cluster and servers[0].problem is None else None
+        return status_of(context, cluster, port, found)
 
     # Only the API server can say who may call, so a standalone node opens no port.
     if cluster is None:

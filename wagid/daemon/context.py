@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from wagid.backoff import Backoff
 from wagid.config import Config
+from wagid.plugins import waiting
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class Context:
     def keep_running(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` until it returns or the daemon goes away. If it raises, say so and run it again."""
         task = asyncio.create_task(_supervise(name, work), name=name)
-        self.stack.push_async_callback(_cancel, task)
+        self.stack.push_async_callback(waiting.cancel, [task])
 
 
 async def _supervise(name: str, work: Callable[[], Awaitable[None]]) -> None:
@@ -35,8 +36,3 @@ async def _supervise(name: str, work: Callable[[], Awaitable[None]]) -> None:
         except Exception:
             log.exception("%s failed, and starts again", name)
         await asyncio.sleep(backoff.next())
-
-
-async def _cancel(task: asyncio.Task[None]) -> None:
-    task.cancel()
-    await asyncio.wait([task])

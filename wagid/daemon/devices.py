@@ -1,14 +1,13 @@
 """Wires up the plugins that wagid serves, to its own node or to a real kubelet."""
 
 import asyncio
-import os
 
 import prometheus_client
 from aiohttp import web
 
-from wagid import __version__
 from wagid.api import local, metrics, server
 from wagid.cluster import watch
+from wagid.daemon.api import status_of
 from wagid.daemon.cluster import Cluster
 from wagid.daemon.context import Context
 from wagid.daemon.pods import Pods
@@ -88,14 +87,7 @@ async def _serve_locally(context: Context, cluster: Cluster | None, hooks: Hooks
                 body = await asyncio.to_thread(prometheus_client.generate_latest)
                 return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
             case "status":
-                about = {
-                    "version": __version__,
-                    "pid": os.getpid(),
-                    "nodeName": config.node_name,
-                    "port": None,
-                }
-                problems = [*hooks.problems(), *agent.problems()]
-                return web.json_response({**about, "standalone": cluster is None, "problems": problems})
+                return status_of(context, cluster, None, [*hooks.problems(), *agent.problems()])
             case "devices":
                 return web.json_response({"items": sorted(agent.rows(), key=_order)})
             case "pods":

@@ -57,8 +57,7 @@ def _limit(holder: Json, resource: str) -> int:
 
 
 def _total(pod: Pod, resource: str) -> int:
-    sidecars = [each for each in pod.init_containers if each.get("restartPolicy") == "Always"]
-    together = sum(_limit(each, resource) for each in (*pod.containers, *sidecars))
+    together = sum(_limit(each, resource) for each in (*pod.containers, *pod.sidecars))
     return max([together, *(_limit(each, resource) for each in pod.init_containers)])
 
 
