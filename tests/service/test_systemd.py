@@ -174,6 +174,16 @@ def test_mounts_and_volumes_outlive_a_restart(box):
     assert place not in box.run(f"cat /proc/{box.show('MainPID')}/mountinfo")
 
 
+def test_a_pod_writes_to_a_single_host_file(box):
+    single = manifest("single", 8085, {"hostPath": {"path": "/srv/note", "type": "FileOrCreate"}})
+    single["spec"]["containers"][0]["volumeMounts"][0]["mountPath"] = "/data/note"
+    with temporarily(box, "/etc/wagid/manifests/single.json", single):
+        serves(8085)
+        assert ask(8085, "write&/data/note&through").status == 200
+    assert box.path("/srv/note").read_text() == "through"
+    assert box.run("stat -c %a /var/lib/wagid") == "700"
+
+
 def test_a_pod_opens_a_device_through_the_sandbox(box):
     backend = re.search(r"```python\n(.*?)```", (ROOT / "docs/devices.md").read_text(), re.S)[1]
     handler = {"name": "entropy", "discoveryDetails": "sources: ['null']"}  # A device that ends.

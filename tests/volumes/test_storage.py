@@ -197,7 +197,7 @@ async def test_a_writable_host_file_on_another_mount_is_explained(bench):
     file.touch()
     file.chmod(0o666)
     volumes = {"v": {"hostPath": {"path": str(file)}}}
-    with pytest.raises(WagidError, match=r"hard link.*under systemd.*set readOnly, or mount its directory"):
+    with pytest.raises(WagidError, match=r"hard link.*another mount.*set readOnly, or mount its directory"):
         await bench.mounts(static_pod(volumes, [("v", "/etc/file")]))
     (view,) = await bench.mounts(static_pod(volumes, [("v", "/etc/file", {"readOnly": True})]))
     assert os.listdir(view.host_path) == ["file"]

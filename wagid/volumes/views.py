@@ -197,8 +197,8 @@ def place(
         if not linked and not source.mount.read_only:
             raise WagidError(
                 f"{where}: a single file is mounted for writing by a hard link, which cannot be made from "
-                f"{source.mount.host_path} to wagid's volumes (under systemd, they are a mount of their "
-                "own); set readOnly, or mount its directory"
+                f"{source.mount.host_path} to wagid's volumes on another mount; "
+                "set readOnly, or mount its directory"
             )
         copied = 0 if linked else _copy(found, directory, worker, room, where)
         os.rename(_TEMPORARY, name, src_dir_fd=directory, dst_dir_fd=directory)
