@@ -53,6 +53,16 @@ def test_each_limited_field_is_named(path):
         assert f"{'.'.join(steps)} is ignored" in note
 
 
+def test_a_block_device_is_refused_by_name_and_once():
+    pod = make_pod()
+    pod.containers[0]["volumeDevices"] = [{"name": "v"}]
+    with pytest.raises(Refused) as refusal:
+        fields.check(pod)
+    assert str(refusal.value) == (
+        "spec.containers[a].volumeDevices is not supported: a guest cannot open a raw block device"
+    )
+
+
 def test_a_restricted_pod_is_quiet_and_a_misspelt_field_is_not():
     pod = make_pod(
         dnsPolicy="ClusterFirst",

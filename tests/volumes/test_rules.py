@@ -126,7 +126,6 @@ def test_sub_path_expressions():
             "spec.containers[app].volumeMounts[v].mountPropagation",
         ),
         (pod_with(mount={"name": "typo"}), "spec.containers[app].volumeMounts[typo]"),
-        (pod_with(container={"volumeDevices": [{"name": "v"}]}), "spec.containers[app].volumeDevices"),
     ],
 )
 def test_what_cannot_work_is_refused_by_name(pod, field):

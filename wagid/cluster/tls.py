@@ -52,12 +52,10 @@ def _trust(context: ssl.SSLContext, ca_pem: bytes) -> None:
 
 
 def _identify(context: ssl.SSLContext, cert_pem: bytes, key_pem: bytes) -> None:
-    with open(memfd.create("key-pair"), "wb") as file:
-        file.write(certificates_in(cert_pem) + _CERTIFICATE.sub(b"", key_pem))
-        file.flush()
+    with memfd.as_path("key-pair", certificates_in(cert_pem) + _CERTIFICATE.sub(b"", key_pem)) as path:
         try:
             # Without a password, OpenSSL would ask for one on the terminal.
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+            context.load_cert_chain(path, password="")
         except ssl.SSLError as error:
             if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
                 raise WagidError("the certificate and the key do not belong together") from None

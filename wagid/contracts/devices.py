@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from wagid.errors import WagidError
 from wagid.host import documents
-from wagid.model import DeviceNode, Json, Mount
+from wagid.model import DeviceNode, Json, Mount, without_nulls
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +36,7 @@ class DeviceQuery:
             raise WagidError("discoveryDetails: expected lines of the form `key: value`")
         if unknown := [key for key in given if key not in defaults]:
             raise WagidError(f"discoveryDetails: unknown key {unknown[0]!r}; it takes {', '.join(defaults)}")
-        values = {**defaults, **{key: value for key, value in given.items() if value is not None}}
+        values = {**defaults, **without_nulls(given)}
         for key, default in defaults.items():
             kind = default if isinstance(default, type) else type(default)
             if isinstance(values[key], type):

@@ -1,10 +1,9 @@
 """TLS contexts, made from bytes: workers cannot read the files that these came from."""
 
-import contextlib
 import functools
 import os
 import ssl
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from wagid.errors import WagidError
@@ -17,7 +16,7 @@ def server_context(pem: bytes) -> ssl.SSLContext:
     context.minimum_version = ssl.TLSVersion.TLSv1_2
     context.set_alpn_protocols(["http/1.1"])
     try:
-        with _as_file(pem) as path:
+        with memfd.as_path("pem", pem) as path:
             context.load_cert_chain(path, password=_no_password)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
@@ -36,7 +35,7 @@ def client_context() -> Callable[[], ssl.SSLContext]:
         made = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         made.set_default_verify_paths()
         if authorities and not os.access(where.cafile, os.R_OK):
-            with _as_file(authorities) as path:
+            with memfd.as_path("pem", authorities) as path:
                 made.load_verify_locations(path)
         return made
 
@@ -45,11 +44,3 @@ def client_context() -> Callable[[], ssl.SSLContext]:
 
 def _no_password() -> str:
     raise WagidError("the TLS key is encrypted; give one without a passphrase")
-
-
-@contextlib.contextmanager
-def _as_file(content: bytes) -> Iterator[str]:
-    with open(memfd.create("pem"), "wb") as file:
-        file.write(content)
-        file.flush()
-        yield f"/proc/self/fd/{file.fileno()}"

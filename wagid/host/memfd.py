@@ -1,7 +1,9 @@
 """Files that exist only in memory. Pythons that are built for an old glibc, as conda's are, lack the call."""
 
+import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -12,3 +14,12 @@ def create(name: str, *, inheritable: bool = False) -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+@contextlib.contextmanager
+def as_path(name: str, content: bytes) -> Iterator[str]:
+    """A path to `content`, for a library that reads only files."""
+    with open(create(name), "wb") as file:
+        file.write(content)
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"

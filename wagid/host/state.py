@@ -35,6 +35,11 @@ def save(path: Path, kind: str, version: int, data: Any) -> None:
     files.write_atomic(path, encode(kind, version, data))
 
 
+def set_aside_in(directory: Path) -> list[Path]:
+    """The damaged files that `load` has set aside there."""
+    return sorted(directory.glob("*.damaged-*"))
+
+
 def load(path: Path, kind: str, version: int) -> Any | None:
     """The data in a state file, or None if there is no such file.
 

@@ -30,9 +30,7 @@ def boot_id() -> str:
 
 def lost_undos(state_dir: Path) -> list[Path]:
     """The records that were set aside and that alone knew of a call that a driver is owed. Blocks."""
-    return sorted(
-        path for kind in ("claims", "csi-volumes") for path in state_dir.glob(f"{kind}/*.damaged-*")
-    )
+    return [path for kind in ("claims", "csi-volumes") for path in state.set_aside_in(state_dir / kind)]
 
 
 class Records(Generic[_Record]):

@@ -49,7 +49,7 @@ class Checkpoints:
             with contextlib.suppress(state.Damaged):
                 if (data := state.load(path, "pod", VERSION)) is not None:
                     yield PodRecord.from_json(data)
-        self._damaged = sorted(self._directory.glob("*.damaged-*"))
+        self._damaged = state.set_aside_in(self._directory)
 
     def save_soon(self, record: PodRecord) -> None:
         self._mark(record.pod.uid, record)

@@ -17,8 +17,6 @@ def refused(pod: Pod) -> list[str]:
     for group in ("initContainers", "containers"):
         for container in pod.spec.get(group) or []:
             field = f"spec.{group}[{container.get('name')}]"
-            if container.get("volumeDevices"):
-                problems.append(f"{field}.volumeDevices: a guest cannot open a raw block device")
             for mount in container.get("volumeMounts") or []:
                 where = f"{field}.volumeMounts[{mount.get('name')}]"
                 if mount.get("name") not in declared:

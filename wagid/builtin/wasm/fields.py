@@ -105,8 +105,7 @@ _KUBE_PROXY = re.compile(r"(^|/)kube-proxy(-[a-z0-9]+)?([:@][^/]*)?$")
 
 def check(pod: Pod) -> list[str]:
     """A sentence for each field that is not honoured. Raises Refused if the pod cannot run without one."""
-    refused = {problem.partition(": ")[0]: problem for problem in support.refused(pod)}  # By field.
-    reported = support.reported(pod)
+    refused, reported = support.refused(pod), support.reported(pod)
     holders = [("spec", "spec", pod.spec)]
     for group in ("initContainers", "containers"):
         for spec in pod.spec.get(group) or []:
@@ -117,11 +116,11 @@ def check(pod: Pod) -> list[str]:
     for path, shown, holder in holders:
         for where, limit in _limited(holder, path, shown):
             if limit.refused:
-                refused[where] = f"{where} is not supported: {limit.why}"
+                refused.append(f"{where} is not supported: {limit.why}")
             else:
                 reported.append(f"{where} is ignored: {limit.why}")
     if refused:
-        raise Refused("; ".join(refused.values()), "UnsupportedField")
+        raise Refused("; ".join(dict.fromkeys(refused)), "UnsupportedField")
     return reported
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from wagid import units
 from wagid.errors import Refused, WagidError
 from wagid.gateway import policy
-from wagid.model import MANIFEST, Json, Pod
+from wagid.model import MANIFEST, Json, Pod, without_nulls
 
 MODULES = "alpha.wagi.krustlet.dev/modules"
 DEFAULT_HOST = "alpha.wagi.krustlet.dev/default-host"
@@ -141,7 +141,7 @@ def _modules(pod: Pod) -> dict[str, Json]:
             raise _invalid(MODULES, f"the pod has no container named {name!r}")
         if not isinstance(given, dict) or not str(given.get("route")).startswith("/"):
             raise _invalid(MODULES, f'{name} needs a "route" that starts with /')
-        entry = modules[name] = {key: value for key, value in given.items() if value is not None}
+        entry = modules[name] = without_nulls(given)
         for key, kind in _MODULE_KEYS.items():
             if key in entry and not isinstance(entry[key], kind):
                 raise _invalid(MODULES, f"{name}.{key} must be {_TYPE_NAMES[kind]}")
