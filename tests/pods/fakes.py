@@ -26,6 +26,7 @@ class World:
         self.live = {}  # Launch id to its launch and the future of its exit code.
         self.events = []
         self.whole_pod = False
+        self.ips = ("10.0.0.1",)  # What the next daemon gives a pod.
         self.manager = None
 
     async def call(self, name):
@@ -48,7 +49,7 @@ class World:
         return take, give
 
     def boot(self, **settings):
-        attach, detach = self.holder("network", ("10.0.0.1",))
+        attach, detach = self.holder("network", self.ips)
         set_up, tear_down = self.holder("volumes")
         admit, release = self.holder("devices")
         runtime = FakeRuntime(self)

@@ -280,6 +280,18 @@ async def test_a_pod_that_does_not_come_back_refuses_its_clients(world, monkeypa
     await eventually(lambda: ("unlisten", "u1") in world.events)
 
 
+@pytest.mark.parametrize(("ip", "ready"), [("10.0.0.1", True), ("10.0.1.1", False)])
+async def test_a_returning_pod_is_not_ready_at_a_new_ip_until_it_runs_there(world, ip, ready):
+    world.manager.put(make_pod())
+    await eventually(world.running)
+    world.ips, world.hanging, world.held = (ip,), {"run"}, set()
+    await world.restart()
+    await eventually(lambda: ("runtime", "u1") in world.held)
+    assert (status_of(world)["podIP"], status.is_ready(status_of(world))) == (ip, ready)
+    world.hanging.clear()
+    await eventually(lambda: world.running() and status.is_ready(status_of(world)))
+
+
 async def test_an_image_is_pulled_even_if_its_pull_secrets_cannot_be_read(world):
     world.manager.put(make_pod(imagePullSecrets=[{"name": "login"}]))
     await eventually(world.running)

@@ -148,10 +148,10 @@ class PodRecord:
         return self.units[key]
 
     def move_to(self, ips: Sequence[str]) -> None:
-        """Take these addresses. An environment that was resolved with others may name them."""
+        """Take these addresses. Nothing listens on new ones yet, and an environment may name the old."""
         if self.ips and self.ips != list(ips):
             for container in self.containers.values():
-                container.env = None
+                container.env, container.ready = None, False
         self.ips = list(ips)
 
     def to_json(self) -> Json:
