@@ -1,4 +1,4 @@
-"""Two routed nodes, a control plane and kube-proxy, each on a host of its own, set up as the manual says."""
+"""Two routed nodes, a control plane, kube-proxy and CoreDNS on separate hosts, set up as the manual says."""
 
 import concurrent.futures
 import contextlib
@@ -12,21 +12,32 @@ import tempfile
 import threading
 from pathlib import Path
 
+import dns.exception
+import dns.resolver
 import pytest
 import yaml
 
 from tests.support.cluster import ControlPlane, spawn
-from tests.support.guests import c_guest
+from tests.support.guests import GUESTS, c_guest
 from tests.support.netns import Lan
 from tests.support.node import TOLERATIONS, Node, container, is_ready, pod
 from tests.support.tools import ROOT, tool
 from tests.support.waiting import until
+from tests.support.workloads import in_phase
 
 pytestmark = [pytest.mark.root, pytest.mark.xdist_group("services"), pytest.mark.timeout(600)]
 
 MANUAL = (ROOT / "docs/networking.md").read_text()
 ROUTE = re.compile(r"ip route add \S+ via [0-9a-f.:]+")
 SERVICE_CIDRS = ("10.96.0.0/16", "fd00:10:96::/112")
+DNS_IP = "10.96.0.10"
+COREFILE = """
+cluster.local {{
+    kubernetes {{
+        kubeconfig {kubeconfig} local
+    }}
+}}
+"""
 
 
 class Site(contextlib.ExitStack):
@@ -60,6 +71,7 @@ class Site(contextlib.ExitStack):
         node = Node(self.directory, prefix=prefix, name=name, ip=host.ip4)
         settings = yaml.safe_load(node.config.read_text()) | {"nodeIp": [host.ip4, host.ip6], "maxPods": 250}
         settings |= {"network": "routed", "peerRoutes": True, "allowLocalModules": True}
+        settings["clusterDns"] = [DNS_IP]
         del settings["addr"]
         node.config.write_text(yaml.safe_dump(settings))
         node.host = host
@@ -119,7 +131,30 @@ class Site(contextlib.ExitStack):
             "--conntrack-tcp-timeout-close-wait=0",
             "--oom-score-adj=0",
         ]
-        process = spawn(command, self.directory / f"kube-proxy-{name}.log")
+        self._spawn(f"kube-proxy-{name}", command)
+
+    def start_dns(self):
+        """CoreDNS on the ordinary node, behind the ClusterIP that the wagid nodes ask."""
+        corefile = self.directory / "Corefile"
+        corefile.write_text(COREFILE.format(kubeconfig=self.cluster.kubeconfig))
+        self._spawn("coredns", [*self.client.prefix, tool("coredns"), "-conf", corefile])
+        ports = [{"port": 53, "protocol": "UDP"}]
+        service = {"metadata": {"name": "kube-dns"}, "spec": {"clusterIP": DNS_IP, "ports": ports}}
+        self.cluster.create("/api/v1/namespaces/kube-system/services", service)
+        endpoints = {
+            "metadata": {"name": "kube-dns", "labels": {"kubernetes.io/service-name": "kube-dns"}},
+            "addressType": "IPv4",
+            "endpoints": [{"addresses": [self.client.ip4]}],
+            "ports": ports,
+        }
+        self.cluster.create("/apis/discovery.k8s.io/v1/namespaces/kube-system/endpointslices", endpoints)
+
+    def resolves(self, host, name):
+        with host.entered(), contextlib.suppress(dns.exception.DNSException):
+            return dns.resolver.resolve_at(DNS_IP, name, lifetime=1)
+
+    def _spawn(self, name, command):
+        process = spawn(command, self.directory / f"{name}.log")
         self.callback(process.wait)
         self.callback(process.kill)
 
@@ -243,6 +278,29 @@ def test_kube_proxy_on_a_wagid_node_reaches_its_own_pods_and_its_peers(site):
     left = site.nodes[0].host
     site.reach_all(left, site.service["clusterIP"])
     site.reach_all(site.lan.switch, left.ip4, site.service["ports"][0]["nodePort"])
+
+
+def test_a_guest_calls_services_by_name_through_coredns(site):
+    node, namespace = site.nodes[0], site.cluster.new_namespace()
+    alias = {"type": "ExternalName", "externalName": "web.default.svc.cluster.local"}
+    site.cluster.create(
+        f"/api/v1/namespaces/{namespace}/services", {"metadata": {"name": "alias"}, "spec": alias}
+    )
+    site.start_dns()
+    until(lambda: site.resolves(node.host, f"alias.{namespace}.svc.cluster.local"), "CoreDNS")
+    site.reach_all(node.host, site.service["clusterIP"])
+
+    known = ["alias", "web.default", "web.default.svc", "web.default.svc.cluster.local"]
+    steps = [word for host in [*known, "web"] for word in ("req", f"http://{host}/", "GET", "", "")]
+    main = container(Path(shutil.copy(c_guest(GUESTS / "probe.c"), site.directory)), args=["probe", *steps])
+    allowed = {"wagid/allowed-hosts": ",".join([*known, "web"])}
+    caller = pod("caller", main, annotations=allowed, restartPolicy="Never")
+    path = f"/api/v1/namespaces/{namespace}/pods"
+    site.cluster.create(path, caller | {"spec": node.place(caller["spec"])})
+    until(lambda: in_phase("Succeeded")(site.cluster.get(f"{path}/caller")), node.log)
+    output = node.output("caller", namespace=namespace)
+    outcomes = re.findall(r"^(\d+ \d+) \d+$", output, re.MULTILINE)
+    assert outcomes == ["0 200"] * len(known) + ["11 0"], output  # `web` is in another namespace.
 
 
 def test_the_nodes_api_answers_through_the_api_server_and_on_both_families(site):

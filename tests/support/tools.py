@@ -10,7 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOOLS = Path(os.environ.get("WAGID_TEST_TOOLS", ROOT / ".tools"))
-PACKAGES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*", "etcd", "crane", "oras", "go-nocgo"]
+KUBERNETES = ["kubernetes-server 1.34.*", "kubernetes-client 1.34.*"]
+PACKAGES = [*KUBERNETES, "etcd", "coredns", "crane", "oras", "go-nocgo"]
 PREFIX = TOOLS / hashlib.sha256(" ".join(PACKAGES).encode()).hexdigest()[:12]
 
 
