@@ -111,6 +111,18 @@ async def test_slots_are_rebuilt_though_the_kubelet_did_not_answer_at_first(
         await eventually(lambda: rig.health(f"e-{FOO0}") == {slot: "Unhealthy"})
 
 
+async def test_a_newcomer_loses_to_a_holder_though_a_poll_saw_both_first(scratch, monkeypatch):
+    monkeypatch.setattr(holdings, "POLL_SECONDS", 0.05)
+    async with Rig(scratch) as rig:
+        rig.held, slot = None, f"e-{FOO0}-0"
+        rig.configure(configuration("e", details=SHARED))
+        own = await rig.plugin(f"e-{FOO0}")
+        rig.held = [("e", slot), (f"e-{FOO0}", slot)]
+        await eventually(lambda: slot not in rig.health("/e"))  # The slot went to the wrong one of the two.
+        assert "no free slot" in await allocate(own, slot)
+        assert rig.health(f"e-{FOO0}") == {slot: "Unhealthy"}
+
+
 def colliding_ids():
     seen = {}
     for id in map(str, itertools.count()):

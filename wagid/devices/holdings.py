@@ -31,6 +31,7 @@ class Holdings:
         """`grace` is how long the kubelet may take to list a device, after Allocate or its own start."""
         self.holders: dict[Key, list[str]] = {}
         self.problem = ""
+        self.failures = 0  # Questions that went unanswered.
         self._socket, self._grace, self._pending_pods, self._changed = socket, grace, pending_pods, changed
         self._by_instance: dict[str, list[Key]] = {}
         self._initializing: set[str] | None = None
@@ -95,6 +96,7 @@ class Holdings:
                     self._read(await transport.answer(f"List at {self._socket}", call), asked)
             except WagidError as error:
                 self.problem = f"slots are not freed until the kubelet says who holds them: {error}"
+                self.failures += 1
                 self.expect_restart()
                 self.expect()
             pause = 1.2 * self._pause if self.problem else (time.thread_time() - spent) / DUTY

@@ -24,6 +24,7 @@ class Instance:
         self.gone_at: float | None = None  # When it is forgotten, while it is offline.
         self.problem = ""
         self.settled = False  # Whether its slots have been squared with the pods here, or that was tried.
+        self.caught_up = 0  # The count of `Holdings.failures` that an Allocate has made up for.
         self._node, self._book = node, book
         self._identity = names.digest(device.id if device.shared else f"{device.id}\0{node}")
         self._lock = asyncio.Lock()

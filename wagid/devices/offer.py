@@ -139,7 +139,7 @@ class Offer:
             granted.append([self.instances[home] for home in homes])
             wanted += [(self.instances[home], Use(id, pooled)) for home, id in zip(homes, ids, strict=True)]
         try:
-            if self._around.holdings.problem:
+            if any(instance.caught_up != self._around.holdings.failures for instance, _ in wanted):
                 await self._catch_up(wanted)
             await claim_all(wanted)
         finally:
@@ -147,11 +147,17 @@ class Offer:
         return granted
 
     async def _catch_up(self, wanted: Sequence[tuple[Instance, Use]]) -> None:
-        """The kubelet is back. What its pods hold already comes before what it now asks for."""
+        """The kubelet is back. What its pods hold already comes before what it now asks for.
+
+        wagid lists a device before it asks for it, so a poll may have given the newcomer a holder's slot.
+        """
+        failures, asked = self._around.holdings.failures, {use for _, use in wanted}
         await self._around.holdings.refresh()
         for instance in {instance for instance, _ in wanted}:
-            held = self._used(instance.name) - {use for _, use in wanted}
-            await instance.settle(held.copy, lambda *_: False)
+            held = self._used(instance.name) - asked
+            yielding = set() if held.issubset(self._own(instance.name)) else asked
+            await instance.settle(held.copy, lambda use, _: use in yielding)  # noqa: B023
+            instance.caught_up = failures
 
     async def _discover(self, handler: Handler, finders: Sequence[Finder], edited: bool) -> None:
         def tell(found: list[Device] | None, problems: list[str]) -> None:
