@@ -116,8 +116,7 @@ class DeviceNode(Node):
         return sorted(self.health(resource))
 
     def allocatable(self, resource):
-        status = self.cluster.get(f"/api/v1/nodes/{self.name}")["status"]
-        return int(status["allocatable"].get(f"akri.sh/{resource}", 0))
+        return self.cluster.allocatable(self.name, f"akri.sh/{resource}")
 
     def problems(self, about=""):
         return [problem for problem in json.loads(self.local("/status"))["problems"] if about in problem]

@@ -53,7 +53,7 @@ def offer(site, name, **options):
 
 
 def await_allocatable(site, name, count):
-    until(lambda: site.kubelet.allocatable(f"akri.sh/{name}") == count, site.agent.log)
+    until(lambda: site.cluster.allocatable(site.kubelet.name, f"akri.sh/{name}") == count, site.agent.log)
 
 
 def start(site, name, phase, resources, *arguments, **spec):

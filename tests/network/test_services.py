@@ -17,7 +17,7 @@ import dns.resolver
 import pytest
 import yaml
 
-from tests.support.cluster import ControlPlane, spawn
+from tests.support.cluster import ControlPlane, spawn_in
 from tests.support.guests import GUESTS, c_guest
 from tests.support.netns import Lan
 from tests.support.node import TOLERATIONS, Node, container, is_ready, pod
@@ -131,13 +131,14 @@ class Site(contextlib.ExitStack):
             "--conntrack-tcp-timeout-close-wait=0",
             "--oom-score-adj=0",
         ]
-        self._spawn(f"kube-proxy-{name}", command)
+        spawn_in(self, command, self.directory / f"kube-proxy-{name}.log")
 
     def start_dns(self):
         """CoreDNS on the ordinary node, behind the ClusterIP that the wagid nodes ask."""
         corefile = self.directory / "Corefile"
         corefile.write_text(COREFILE.format(kubeconfig=self.cluster.kubeconfig))
-        self._spawn("coredns", [*self.client.prefix, tool("coredns"), "-conf", corefile])
+        command = [*self.client.prefix, tool("coredns"), "-conf", corefile]
+        spawn_in(self, command, self.directory / "coredns.log")
         ports = [{"port": 53, "protocol": "UDP"}]
         service = {"metadata": {"name": "kube-dns"}, "spec": {"clusterIP": DNS_IP, "ports": ports}}
         self.cluster.create("/api/v1/namespaces/kube-system/services", service)
@@ -152,11 +153,6 @@ class Site(contextlib.ExitStack):
     def resolves(self, host, name):
         with host.entered(), contextlib.suppress(dns.exception.DNSException):
             return dns.resolver.resolve_at(DNS_IP, name, lifetime=1)
-
-    def _spawn(self, name, command):
-        process = spawn(command, self.directory / f"{name}.log")
-        self.callback(process.wait)
-        self.callback(process.kill)
 
     def _deploy(self):
         labels = {"app": "web"}

@@ -38,6 +38,14 @@ def spawn(command, log, **options):
         ).result()
 
 
+def spawn_in(stack, command, log, **options):
+    """`spawn` a process that is killed when the ExitStack closes."""
+    process = spawn(command, log, **options)
+    stack.callback(process.wait)
+    stack.callback(process.kill)
+    return process
+
+
 class ControlPlane(Admin):
     """Use as a context manager, or call `start` and `stop`.
 

@@ -95,6 +95,10 @@ class Admin:
         until(lambda: self.get(f"/api/v1/namespaces/{name}/configmaps/kube-root-ca.crt"), "the CA bundle")
         return name
 
+    def allocatable(self, node, resource):
+        """How many of a counted resource the Node offers."""
+        return int(self.get(f"/api/v1/nodes/{node}")["status"]["allocatable"].get(resource, 0))
+
     def node_kubeconfig(self, name):
         """A kubeconfig with a node's rights and no others."""
         return self.user_kubeconfig(f"system:node:{name}", ["system:nodes"])

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support import pidfd
-from tests.support.cluster import spawn
+from tests.support.cluster import spawn_in
 from tests.support.container_packages import debian_root
 from tests.support.waiting import until
 from wagid.network import namespaces
@@ -53,9 +53,7 @@ class Container:
         private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs tmpfs /run && exec "$@"', "sh"]
         options = ["--boot", "--register=no", "--keep-unit", "--private-network", "--link-journal=no"]
         options += ["--resolv-conf=off", "--machine=box", f"--directory={self.directory}/root"]
-        nspawn = spawn([*private, "systemd-nspawn", *options], log)
-        stack.callback(nspawn.wait)
-        stack.callback(nspawn.kill)
+        nspawn = spawn_in(stack, [*private, "systemd-nspawn", *options], log)
 
         def init():
             assert nspawn.poll() is None, log.read_text()

@@ -8,7 +8,7 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-from tests.support.cluster import spawn
+from tests.support.cluster import spawn_in
 from tests.support.node import is_ready
 from tests.support.tools import tool
 from tests.support.waiting import until
@@ -97,10 +97,6 @@ class Kubelet(contextlib.ExitStack):
         until(lambda: self._starts() > before, self.log)
         until(lambda: is_ready(self.cluster.get(f"/api/v1/nodes/{self.name}")), self.log)
 
-    def allocatable(self, resource):
-        status = self.cluster.get(f"/api/v1/nodes/{self.name}")["status"]
-        return int(status["allocatable"].get(resource, 0))
-
     def output(self, namespace, name):
         """What the pod's containers have printed so far."""
         files = self.directory.glob(f"pods/{namespace}_{name}_*/*/*.log")
@@ -114,10 +110,7 @@ class Kubelet(contextlib.ExitStack):
         return path.read_text(errors="replace").count('"Started kubelet"') if path.exists() else 0
 
     def _spawn(self, stack, name, command):
-        process = spawn(command, self.directory / f"{name}.log", cwd=self.directory)
-        stack.callback(process.wait)
-        stack.callback(process.kill)
-        return process
+        return spawn_in(stack, command, self.directory / f"{name}.log", cwd=self.directory)
 
     def _write_settings(self):
         here = self.directory

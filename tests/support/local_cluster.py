@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.support.cluster import ControlPlane, spawn
+from tests.support.cluster import ControlPlane, spawn_in
 from tests.support.node import WAGID, Node, container, pod
 from tests.support.ports import free_port, is_open
 from tests.support.tools import ROOT, tool
@@ -40,9 +40,7 @@ def start(stack):
 
     registry_port = free_port()
     host = f"127.0.0.1:{registry_port}"
-    registry = spawn([tool("crane"), "registry", "serve", "--address", host], directory / "registry.log")
-    stack.callback(registry.wait)
-    stack.callback(registry.kill)
+    spawn_in(stack, [tool("crane"), "registry", "serve", "--address", host], directory / "registry.log")
     until(lambda: is_open(registry_port), "the registry")
 
     node = Node(directory, name="wagid", ip="127.0.0.1", flags=["--insecure-registries", host])

@@ -7,6 +7,7 @@ from typing import Any
 from wagid.errors import WagidError
 from wagid.gateway import cgi
 from wagid.gateway.limits import Limits
+from wagid.host import paths
 from wagid.model import Json
 from wagid.wasm.compiled import Compiled
 from wagid.wasm.runner import Container, Runner
@@ -20,7 +21,7 @@ def create(
     dirs = [(fd, path, ro) for fd, (path, ro) in zip(fds[1:first_device], spec["mounts"], strict=True)]
     devices = [(fd, path, how) for fd, (path, how) in zip(fds[first_device:], spec["devices"], strict=True)]
     for fd, guest_path, _ in dirs:
-        if not os.access(f"/proc/self/fd/{fd}", os.R_OK | os.X_OK):
+        if not os.access(paths.by_descriptor(fd), os.R_OK | os.X_OK):
             raise WagidError(
                 f"modules run as user {os.geteuid()}, who may not read the directory for {guest_path}"
             )

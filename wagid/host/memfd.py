@@ -5,6 +5,8 @@ import ctypes
 import os
 from collections.abc import Iterator
 
+from wagid.host import paths
+
 _CLOSE_ON_EXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -22,4 +24,4 @@ def as_path(name: str, content: bytes) -> Iterator[str]:
     with open(create(name), "wb") as file:
         file.write(content)
         file.flush()
-        yield f"/proc/self/fd/{file.fileno()}"
+        yield paths.by_descriptor(file.fileno())
